@@ -1,0 +1,1 @@
+"""Lowerings of the traced graph, one for each backend, and their builders."""

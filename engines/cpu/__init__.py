@@ -1,0 +1,1 @@
+"""The `cpu` target: the traced graph on ONNX Runtime's fused kernels."""

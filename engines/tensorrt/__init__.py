@@ -1,0 +1,1 @@
+"""The TensorRT targets: a prefill and a decode engine over one copy of the weights."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to one ONNX graph with custom ops."""

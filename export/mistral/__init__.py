@@ -1,0 +1,1 @@
+"""Mistral-native checkpoints, converted to Hugging Face format."""

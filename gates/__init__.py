@@ -1,0 +1,1 @@
+"""Accuracy gates: a bundle against transformers' own model in float32."""
