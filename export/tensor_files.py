@@ -1,6 +1,7 @@
-"""Reads single files of tensors, safetensors or pickled, without loading them into memory."""
+"""Reads files of tensors, safetensors or pickled, without loading them into memory."""
 
 import pickle
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,6 +61,18 @@ def open_tensor_file(file: Path) -> dict[str, StoredTensor]:
                 "use the float32, bfloat16 or float16 release."
             )
     return {name: StoredTensor(name, file, tensor) for name, tensor in tensors.items()}
+
+
+def open_tensor_files(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Maps the shards of one checkpoint, in which each tensor must appear once."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        for name, tensor in open_tensor_file(file).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise CheckpointError(
+                    f"{file}: {name} is also in {tensors[name].file.name}. Download or copy the checkpoint again."
+                )
+    return tensors
 
 
 def _load_pickle(file: Path) -> dict[str, torch.Tensor]:

@@ -1,0 +1,32 @@
+"""Writes a model and its weights, one piece of a weight at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+ALIGNMENT = 4096  # so that a runtime can map any large tensor straight from the file
+SMALL_TENSOR_BYTES = 64  # shapes and scalars stay in the graph, where shape inference can read them
+
+
+def write_weights(model: ir.Model, file: Path, progress: Callable[[int, int], None]) -> None:
+    """Moves the model's initializers into `file`; the model then refers to them there."""
+    total = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None)
+    # A thread for each weight scales better than torch's own threads do on such small pieces.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        ir.external_data.unload_from_model(
+            model,
+            file.parent,
+            file.name,
+            size_threshold_bytes=SMALL_TENSOR_BYTES,
+            alignment=ALIGNMENT,
+            align_threshold=0,
+            max_workers=threads,
+            callback=lambda _, started: progress(min(started.offset, total), total),
+        )
+    finally:
+        torch.set_num_threads(threads)
+    progress(total, total)
