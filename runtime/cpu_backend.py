@@ -1,0 +1,101 @@
+"""Runs a bundle's graphs on ONNX Runtime's CPU provider."""
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+
+from moeforge.runtime.backend import Floats, Step, cache_names
+from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.manifest import Manifest
+
+CACHE_SHARE_OF_FREE_MEMORY = 0.8
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        manifest: Manifest,
+        sessions: Mapping[str, ort.InferenceSession],
+        max_rows: int,
+        weights: Mapping[str, ort.OrtValue] | None = None,
+    ) -> None:
+        """`weights` are for graphs that take theirs as inputs."""
+        self._manifest = manifest
+        self._sessions = sessions
+        self._weights = weights or {}
+        self._bindings: dict[tuple[str, int, int, bool], ort.IOBinding] = {}
+
+        size = manifest.dimensions
+        row_shape = (size.kv_heads, size.context, size.head_size)
+        row_bytes = 2 * size.layers * math.prod(row_shape) * np.float32().itemsize
+        fitting = int(CACHE_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available / row_bytes)
+        self.rows = max(1, min(max_rows, fitting))
+        # An anonymous map takes memory only where it is written. np.zeros would ask for huge pages,
+        # and the first token would then claim a whole row.
+        memory = mmap.mmap(-1, self.rows * row_bytes, access=mmap.ACCESS_COPY)
+        self._cache = np.frombuffer(memory, np.float32).reshape(2 * size.layers, self.rows, *row_shape)
+
+    def run(self, step: Step) -> dict[str, Floats]:
+        rows, tokens = step.input_ids.shape
+        graph = self._manifest.plan.graph_for(rows, tokens)
+        key = (graph, step.first_row, rows, step.detailed)
+        if key not in self._bindings:
+            self._bindings[key] = self._bind_state(graph, slice(step.first_row, step.first_row + rows))
+        binding = self._bindings[key]
+
+        inputs = step.inputs()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        shapes = step.output_shapes(self._manifest.dimensions)
+        outputs = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
+        for name, output in outputs.items():
+            binding.bind_output(name, "cpu", 0, np.float32, output.shape, output.ctypes.data)
+        self._sessions[graph].run_with_iobinding(binding)
+        return outputs
+
+    def move_row(self, source: int, destination: int, length: int) -> None:
+        for cache in self._cache:
+            cache[destination, :, :length] = cache[source, :, :length]
+
+    def clear_row(self, row: int, length: int) -> None:
+        self._cache[:, row, :, :length] = 0
+
+    def _bind_state(self, graph: str, rows: slice) -> ort.IOBinding:
+        """Binds each cache as both input and output, which makes the kernels update it in place."""
+        binding = self._sessions[graph].io_binding()
+        for name, cache in zip(cache_names(self._manifest.dimensions.layers), self._cache[:, rows], strict=True):
+            memory = ("cpu", 0, np.float32, cache.shape, cache.ctypes.data)
+            binding.bind_input(name, *memory)
+            binding.bind_output(f"updated_{name}", *memory)
+        for name, weight in self._weights.items():
+            binding.bind_ortvalue_input(name, weight)
+        return binding
+
+
+def load_cpu_backend(bundle: Bundle, max_rows: int, threads: int | None) -> CpuBackend:
+    graph = bundle.manifest.plan.graph
+    return CpuBackend(bundle.manifest, {graph: open_session(bundle.folder / graph, session_options(threads))}, max_rows)
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def session_options(threads: int | None) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or default_threads()
+    options.log_severity_level = 3  # errors only
+    options.add_session_config_entry("session.prepack.enable_parallel", "1")
+    return options
+
+
+def open_session(graph: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+    return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

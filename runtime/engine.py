@@ -1,0 +1,163 @@
+"""The Python interface to a bundle."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self, TypedDict, Unpack
+
+from moeforge.runtime.backend import Backend, Floats
+from moeforge.runtime.backends import load_backend
+from moeforge.runtime.bundle import Bundle, open_bundle
+from moeforge.runtime.errors import RequestError
+from moeforge.runtime.generation import Completion, Generation
+from moeforge.runtime.sampling import Sampling
+from moeforge.runtime.scheduler import Request, Scheduler
+from moeforge.runtime.scoring import Scoring
+from moeforge.runtime.text_stream import TextStream
+from moeforge.runtime.tokenizer import Tokenizer, load_tokenizer
+
+Prompt = str | Sequence[int]
+
+# Far above any real text, so that a huge prompt is refused without the cost of tokenising it.
+MAX_CHARACTERS_PER_TOKEN = 256
+
+
+class Settings(TypedDict, total=False):
+    max_new_tokens: int  # default 128; a completion also ends when the context is full
+    temperature: float  # default 0
+    top_k: int | None
+    top_p: float
+    seed: int | None
+    stop: str | Sequence[str]
+    ignore_eos: bool
+
+
+class Engine:
+    """Generates from a bundle. Calls from several threads, and open streams, share one batch."""
+
+    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+        self.bundle = bundle
+        self.tokenizer = load_tokenizer(bundle)
+        self.context = bundle.manifest.dimensions.context
+        self.rows = backend.rows
+        self._scheduler = Scheduler(backend, bundle.manifest.plan.chunk)
+        self._stepping = threading.Lock()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, threads: int | None = None, max_batch: int | None = None) -> Self:
+        """`threads` defaults to one for each physical core. `max_batch` can lower the bundle's own ceiling."""
+        for name, count in {"threads": threads, "max_batch": max_batch}.items():
+            if count is not None and count < 1:
+                raise RequestError(f"{name} must be 1 or more, not {count}.")
+        bundle = open_bundle(Path(path))
+        ceiling = bundle.manifest.recipe.max_batch
+        return cls(bundle, load_backend(bundle, min(max_batch or ceiling, ceiling), threads))
+
+    def generate(self, prompts: Sequence[Prompt], **settings: Unpack[Settings]) -> list[Completion]:
+        """One completion for each prompt. Prompts beyond the batch wait for a free row."""
+        if isinstance(prompts, str):
+            raise RequestError("generate takes a list of prompts. Put a single prompt in a list.")
+        generations = [self.prepare(prompt, **settings) for prompt in prompts]
+        for _ in self.run(generations):
+            pass
+        return [generation.completion() for generation in generations]
+
+    def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Iterator[str]:
+        """Yields the completion's text in pieces of whole characters."""
+        self._require_tokenizer()
+        return self._pieces(self.prepare(prompt, **settings))
+
+    def logits(self, prompt: Prompt) -> Floats:
+        """The logits after each token of the prompt, [tokens, vocabulary]."""
+        tokens = self._tokens(prompt)
+        scoring = Scoring(tokens, prefilled=len(tokens))
+        for _ in self.run([scoring]):
+            pass
+        return scoring.outputs["logits"]
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt for the assistant's next turn. Each message has a "role" and a "content"."""
+        if not messages or not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
+            raise RequestError('A chat needs one or more messages, each with a "role" and a "content".')
+        return self._require_tokenizer().encode_chat(messages)
+
+    def run(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Yields after each step until the requests have finished. Closing it early cancels them."""
+        try:
+            for request in requests:
+                self._scheduler.submit(request)
+            for request in requests:
+                while not request.finished:
+                    with self._stepping:
+                        self._scheduler.step()
+                    yield
+        finally:
+            for request in requests:
+                request.finished = True
+
+    def _pieces(self, generation: Generation) -> Iterator[str]:
+        sent = 0
+        for _ in self.run([generation]):
+            while sent < len(generation.pieces):
+                yield generation.pieces[sent]
+                sent += 1
+        yield from generation.pieces[sent:]  # another caller's step may have finished it
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """A checked request for `run`."""
+        tokens = self._tokens(prompt)
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if "" in stops:
+            raise RequestError("A stop string must not be empty.")
+        if stops:
+            self._require_tokenizer()
+        if operator.index(max_new_tokens) < 0:
+            raise RequestError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+        return Generation(
+            tokens,
+            limit=min(max_new_tokens, self.context - len(tokens) + 1),  # the last token needs no cache slot
+            sampling=Sampling(temperature, top_k, top_p, seed),
+            end_tokens=() if ignore_eos else self.bundle.manifest.end_tokens,
+            text=TextStream(self.tokenizer.decode if self.tokenizer else lambda _: "", tokens, stops),
+        )
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self.context:
+                raise self._too_long(f"{len(prompt)} characters")
+            prompt = self._require_tokenizer().encode(prompt)
+        try:
+            tokens = [operator.index(token) for token in prompt]
+        except TypeError as error:
+            raise RequestError("A prompt must be a string or a list of token ids.") from error
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if len(tokens) > self.context:
+            raise self._too_long(f"{len(tokens)} tokens")
+        vocabulary = self.bundle.manifest.dimensions.vocabulary
+        if outside := [token for token in tokens if not 0 <= token < vocabulary]:
+            raise RequestError(f"Token id {outside[0]} is outside the vocabulary (0 to {vocabulary - 1}).")
+        return tokens
+
+    def _too_long(self, length: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {length}, but this bundle's context holds {self.context} tokens. "
+            "Shorten it, or build with a larger --max-context."
+        )
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("This bundle has no tokenizer, so it takes and gives token ids only.")
+        return self.tokenizer

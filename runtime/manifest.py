@@ -1,0 +1,95 @@
+"""manifest.json: what a bundle is, where it came from, and how it did at the gate."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moeforge.runtime.errors import BundleError
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: str  # a Hub id or an absolute path
+    revision: str  # the Hub commit, or a digest of the folder's file sizes and times
+    weights_hash: str
+
+    @property
+    def name(self) -> str:
+        """Without any local path, for reports that are shared."""
+        return Path(self.model).name if Path(self.model).is_absolute() else self.model
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What was asked for. With the origin, it decides whether a bundle is up to date."""
+
+    target: str
+    precision: str
+    max_context: int
+    max_batch: int
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    vocabulary: int
+    context: int
+    layers: int
+    kv_heads: int
+    head_size: int
+    sparse_layers: int
+    experts: int
+    top_k: int
+    probes: int  # projections of the residual stream, after each attention and each MLP
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a backend runs the bundle's files."""
+
+    backend: str
+    chunk: int  # the most prompt tokens in one step
+    graph: str
+    decode_graph: str | None = None  # takes over for one new token in each of up to `decode_rows` rows
+    decode_rows: int = 0
+    notes: list[str] = field(default_factory=list)  # where the build had to leave the fast path
+
+    def graph_for(self, rows: int, tokens: int) -> str:
+        return self.decode_graph if self.decode_graph and tokens == 1 and rows <= self.decode_rows else self.graph
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model_type: str
+    origin: Origin
+    recipe: Recipe
+    dimensions: Dimensions
+    plan: Plan
+    end_tokens: list[int]
+    special_tokens: dict[str, str]  # what a chat template may refer to, such as bos_token
+    files: dict[str, str]  # name -> hash
+    gate: dict[str, Any]  # the verdict and its headline figures
+
+    def as_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / MANIFEST
+    if not file.is_file():
+        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. `moeforge build MODEL` makes one.")
+    try:
+        fields = json.loads(file.read_bytes())
+        version = fields.pop("format_version")
+        if version == FORMAT_VERSION:
+            parts = {"origin": Origin, "recipe": Recipe, "dimensions": Dimensions, "plan": Plan}
+            return Manifest(**fields | {name: part(**fields[name]) for name, part in parts.items()})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise BundleError(f"{file} is damaged ({error!r}). Copy or build the bundle again.") from error
+    raise BundleError(
+        f"{file} has format version {version}, and this moeforge reads version {FORMAT_VERSION}. Upgrade moeforge."
+    )
