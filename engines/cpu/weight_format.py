@@ -1,0 +1,26 @@
+"""Quantised weights as ONNX Runtime's kernels read them: unsigned codes around a zero of 2^(bits-1)."""
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from moeforge.engines.graph_edits import initializer
+from moeforge.engines.quantize import pack, quantize
+from moeforge.export.lazy_weight import LazyWeight
+
+INT8_ACTIVATIONS = 4  # the accuracy_level that selects the integer dot-product kernels
+
+
+def add_quantized(model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int) -> tuple[ir.Value, ir.Value]:
+    """Adds codes and scales. A matrix's codes have an axis for its blocks; those of experts do not."""
+
+    def unsigned(codes: Tensor) -> Tensor:
+        return pack(codes.view(torch.uint8) + 2 ** (bits - 1), bits)
+
+    quantized = quantize(weight, bits, block)
+    *leading, width = weight.shape.numpy()
+    row = (width // block, block * bits // 8) if len(leading) == 1 else (width * bits // 8,)
+    return (
+        initializer(model, f"{name}.uint{bits}", quantized.codes.map(unsigned, (*leading, *row), torch.uint8)),
+        initializer(model, f"{name}.scales", quantized.scales),
+    )

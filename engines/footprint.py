@@ -1,0 +1,66 @@
+"""Works out from a spec alone how large a model is, and what each precision needs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moeforge.engines.quantize import BLOCK_SIZES
+from moeforge.engines.targets import EXPERT_BITS
+from moeforge.export.decoder import Decoder
+from moeforge.export.spec import DecoderSpec
+
+FLOAT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+GATE_BYTES = 10**9  # logits and activations
+SCALE_BYTES_PER_WEIGHT = 4 / max(BLOCK_SIZES)
+
+
+@dataclass(frozen=True)
+class Census:
+    """Numbers of weights."""
+
+    total: int
+    experts: int
+    active: int  # read for each token
+    embeddings: int
+    largest_layer: int
+    cache_per_position: int
+
+
+def take_census(spec: DecoderSpec) -> Census:
+    with torch.device("meta"):
+        decoder = Decoder(spec, context=1)
+    total = sum(parameter.numel() for parameter in decoder.parameters())
+    per_expert = [3 * spec.hidden * mlp.width for mlp in spec.sparse_layers]
+    experts = sum(size * mlp.experts for size, mlp in zip(per_expert, spec.sparse_layers, strict=True))
+    chosen = sum(size * mlp.top_k for size, mlp in zip(per_expert, spec.sparse_layers, strict=True))
+    embeddings = spec.vocabulary * spec.hidden
+    return Census(
+        total=total,
+        experts=experts,
+        active=total - experts + chosen - (0 if spec.tied_embeddings else embeddings),
+        embeddings=embeddings,
+        largest_layer=max(sum(parameter.numel() for parameter in layer.parameters()) for layer in decoder.layers),
+        cache_per_position=2 * len(spec.layers) * spec.kv_heads * spec.head_size,
+    )
+
+
+def weight_bytes(census: Census, precision: str) -> int:
+    """At int4 only the experts have 4 bits."""
+    if precision in FLOAT_BYTES:
+        return census.total * FLOAT_BYTES[precision]
+    codes = census.experts * EXPERT_BITS[precision] / 8 + (census.total - census.experts)
+    return round(codes + census.total * SCALE_BYTES_PER_WEIGHT)
+
+
+def running_bytes(census: Census, precision: str, backend: str, context: int) -> int:
+    """The weights and one full row of the cache, in the memory of the device that runs them."""
+    return weight_bytes(census, precision) + census.cache_per_position * context * (4 if backend == "cpu" else 2)
+
+
+def building_bytes(census: Census, precision: str, backend: str) -> int:
+    """RAM at the gate: one layer and the embeddings of the float32 reference, beside a CPU engine."""
+    reference = 4 * (2 * census.largest_layer + 3 * census.embeddings)  # loading a layer copies it once
+    # A float32 engine's experts stay mapped from their file, which the system can drop and read again.
+    mapped = 4 * census.experts if precision == "fp32" else 0
+    engine = weight_bytes(census, precision) - mapped if backend == "cpu" else 0
+    return GATE_BYTES + reference + engine

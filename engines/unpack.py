@@ -1,0 +1,65 @@
+"""Reads a bundle's weights back as float32, whichever backend they were laid out for.
+
+A weight is stored under its parameter's name, then ".interleaved" if gate and up rows alternate,
+then the type of its codes if it is quantised; the scales of those codes end in ".scales".
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moeforge.engines.quantize import unpack
+from moeforge.runtime.weight_file import RawWeight, map_weights
+
+NAME = re.compile(r"(?P<stem>(?P<parameter>.*?)(?P<interleaved>\.interleaved)?)(\.uint(?P<bits>\d))?")
+TYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.float16, "UINT8": torch.uint8}
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A matrix, or all experts' matrices one below the other."""
+
+    values: Tensor  # [rows, bytes or numbers]
+    scales: Tensor | None  # [rows, blocks]
+    bits: int | None
+    order: Tensor  # where each of the source's rows is stored
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1] * 8 // (self.bits or 8)
+
+    @property
+    def block(self) -> int:
+        """How many weights of a row share a scale."""
+        return self.shape[1] // (1 if self.scales is None else self.scales.shape[1])
+
+    def read(self, rows: slice) -> Tensor:
+        values = self.values.index_select(0, self.order[rows])
+        if self.scales is None or self.bits is None:
+            return values.float()
+        steps = unpack(values, self.bits).float().sub_(2 ** (self.bits - 1)).unflatten(1, (-1, self.block))
+        return torch.flatten(steps.mul_(self.scales[self.order[rows]].unsqueeze(-1)), 1)
+
+
+def stored_weights(folder: Path) -> dict[str, StoredWeight]:
+    """The bundle's matrices, by the decoder's parameter names."""
+    raw = map_weights(folder)
+    weights = {}
+    for name, weight in raw.items():
+        parts = NAME.fullmatch(name)
+        if parts is None or len(weight.shape) < 2 or weight.dtype not in TYPES or name.endswith(".scales"):
+            continue
+        scales = _tensor(raw[f"{parts['stem']}.scales"]).flatten(0, -2) if parts["bits"] else None
+        values = _tensor(weight).flatten(0, -2) if scales is None else _tensor(weight).view(len(scales), -1)
+        order = torch.arange(len(values))
+        if parts["interleaved"]:
+            order = order.view(weight.shape[0], -1, 2).transpose(1, 2).flatten()
+        weights[parts["parameter"]] = StoredWeight(values, scales, int(parts["bits"] or 0) or None, order)
+    return weights
+
+
+def _tensor(weight: RawWeight) -> Tensor:
+    return torch.from_numpy(weight.data).view(TYPES[weight.dtype]).view(weight.shape)
