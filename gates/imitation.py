@@ -1,0 +1,62 @@
+"""Makes the reference follow an engine's routing and, when asked, round as its kernels do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+Rounding = Callable[[Tensor], Tensor]
+
+ACTIVATION_BLOCK = 32
+
+
+def _to_int8(x: Tensor) -> Tensor:
+    width = x.shape[-1]
+    blocks = functional.pad(x, (0, -width % ACTIVATION_BLOCK)).unflatten(-1, (-1, ACTIVATION_BLOCK))
+    steps = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
+    return torch.round(blocks / steps).mul_(steps).flatten(-2)[..., :width]
+
+
+def _to_17_bits(x: Tensor) -> Tensor:
+    """Stands for float32, where two right programs differ by a few of its 24 bits in the order of their sums."""
+    return (x.contiguous().view(torch.int32) + 64).bitwise_and_(-128).view(torch.float32)
+
+
+# For each kind of arithmetic: how a product's input is rounded, and how its output is.
+ARITHMETIC: dict[str, tuple[Rounding, Rounding]] = {
+    "exact": (lambda x: x, lambda y: y),
+    "fp32": (_to_17_bits, lambda y: y),
+    "int8": (_to_int8, lambda y: y),
+    "bf16": (lambda x: x.bfloat16().float(),) * 2,
+    "fp16": (lambda x: x.half().float(),) * 2,
+}
+
+
+class Imitation(TorchFunctionMode):
+    """Works on torch's functions, not on modules, so it needs to know nothing of any family."""
+
+    def __init__(self, arithmetic: str, chosen: Tensor | None = None) -> None:
+        """`chosen` [N, K] replaces the router's choice. The model's own code still weighs those experts."""
+        super().__init__()
+        self._round_input, self._round_output = ARITHMETIC[arithmetic]
+        self.chosen = chosen
+        self._product: Tensor | None = None
+        self.router_logits: Tensor | None = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is functional.linear:
+            self._product = self._round_output(func(self._round_input(args[0]), *args[1:], **kwargs or {}))
+            return self._product
+        if func in (torch.topk, Tensor.topk) and self.chosen is not None:
+            self.router_logits = self._product
+            return args[0].gather(-1, self.chosen), self.chosen
+        return func(*args, **kwargs or {})

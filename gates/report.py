@@ -1,0 +1,116 @@
+"""A gate's findings, and report.json, which holds all of them."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from moeforge.gates.errors import GateInputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The engine against the untouched float32 model. KL is in nats."""
+
+    mean_kl: float
+    mean_kl_interval: list[float]  # 95%
+    p99_kl: float
+    top1_agreement: float
+    perplexity_ratio: float
+    source_perplexity: float
+    prefill_kl: float
+    decode_kl: float
+
+
+@dataclass(frozen=True)
+class Span:
+    name: str
+    length: int
+    prefilled: int
+
+
+@dataclass(frozen=True)
+class LayerRouting:
+    layer: int
+    agreement: float  # the share of tokens for which the twin would choose the same experts
+    load: list[int]  # tokens sent to each expert
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    passage: str
+    position: int
+    kl: float
+    context: str
+    source_token: str
+    engine_token: str
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    target: str
+    precision: str
+    engine_ran: bool  # false if only the graph of a GPU engine was checked, on the CPU
+    checks: list[Check]
+    quality: Quality
+    input_hash: str  # of the token ids, so that a baseline can be paired with this report
+    passages: list[Span]
+    kl: list[float]  # at each position
+    routing: list[LayerRouting]
+    worst_tokens: list[WorstToken]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def verdict(self) -> str:
+        return "failed" if not self.passed else "passed" if self.engine_ran else "graph checked, not yet run"
+
+    @property
+    def unreached_experts(self) -> dict[int, list[int]]:
+        """By layer, the experts that no token chose: their weights were checked, but they never ran."""
+        idle = {layer.layer: [expert for expert, load in enumerate(layer.load) if not load] for layer in self.routing}
+        return {layer: experts for layer, experts in idle.items() if experts}
+
+    def headline(self) -> dict[str, Any]:
+        """What the manifest keeps."""
+        return {"verdict": self.verdict, "positions": len(self.kl), **asdict(self.quality)}
+
+    def as_json(self) -> str:
+        derived = {
+            "passed": self.passed,
+            "verdict": self.verdict,
+            "unreached_experts": self.unreached_experts,
+        }
+        content = json.dumps({"format_version": FORMAT_VERSION, **derived, **asdict(self)})
+        # JSON has no NaN or infinity, which a faulty engine can give.
+        return json.dumps(json.loads(content, parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def read_report(file: Path) -> Report:
+    try:
+        content = json.loads(file.read_bytes())
+        version = content["format_version"]
+        if version == FORMAT_VERSION:
+            lists = {"checks": Check, "passages": Span, "routing": LayerRouting, "worst_tokens": WorstToken}
+            content |= {name: [part(**item) for item in content[name]] for name, part in lists.items()}
+            content["quality"] = Quality(**content["quality"])
+            return Report(**{field.name: content[field.name] for field in fields(Report)})
+    except (ValueError, TypeError, KeyError) as error:
+        raise GateInputError(
+            f"{file} is not a gate report ({error!r}). `moeforge gate --report DIR` writes one."
+        ) from error
+    raise GateInputError(
+        f"{file} has format version {version}, and this moeforge reads version {FORMAT_VERSION}. Upgrade moeforge."
+    )

@@ -1,0 +1,56 @@
+"""Reads a gate's text: the built-in probe, or the user's plain text or JSON Lines."""
+
+import json
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from moeforge.gates.errors import GateInputError
+
+MAX_BYTES = 4_000_000
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str | list[dict[str, str]]  # plain text, or the messages of a chat
+
+
+def probe_texts() -> list[Text]:
+    return _records(resources.files(__package__).joinpath("probe.jsonl").read_text("utf-8"), "probe")
+
+
+def read_texts(file: Path) -> list[Text]:
+    if file.stat().st_size > MAX_BYTES:
+        raise GateInputError(f"{file} is larger than the {MAX_BYTES // 10**6} MB that a gate takes. Shorten it.")
+    try:
+        content = file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise GateInputError(f"{file} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    if not content.strip():
+        raise GateInputError(f"{file} is empty. Give a file with some text.")
+    return _records(content, file.name) if file.suffix.lower() in JSON_SUFFIXES else [Text(file.name, content.strip())]
+
+
+def _records(content: str, source: str) -> list[Text]:
+    # Not splitlines, which also splits at separators that JSON allows inside a string.
+    lines = enumerate(content.split("\n"), start=1)
+    return [_record(line, f"{source}, line {number}") for number, line in lines if line.strip()]
+
+
+def _record(line: str, place: str) -> Text:
+    try:
+        record = json.loads(line)
+    except ValueError as error:
+        raise GateInputError(f"{place} is not valid JSON ({error}). Put one JSON object on each line.") from error
+    match record:
+        case {"text": str(text)}:
+            return Text(str(record.get("name", place)), text)
+        case {"messages": [_, *_] as messages} if all(_is_message(message) for message in messages):
+            return Text(str(record.get("name", place)), list(messages))
+    raise GateInputError(f'{place} needs a "text", or "messages" that each have a "role" and a "content".')
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
