@@ -1,5 +1,6 @@
 # make engine [MODEL=granite] [TARGET=cpu] [PRECISION=int8] [OUTPUT=folder]
-# make test | lint | bench
+# make gate   [MODEL=granite] [TEXT=file] [BASELINE=report.json] [BUDGET=file.toml] [REPORT=folder]
+# make test | test-thorough | test-gpu | lint | bench
 # Every target sets up .venv first.
 
 MODEL ?= granite
@@ -10,16 +11,29 @@ INSTALLED := .venv/installed
 FOLDERS := engines export gates pipeline runtime
 
 # Values reach the shell as environment variables, so spaces and quotes in a path stay text.
-export MODEL TARGET PRECISION OUTPUT
+export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT
+BUILD = $(BIN)/moeforge build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECISION:+--precision "$$PRECISION"} \
+	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"}
 
-.PHONY: engine test lint bench
+.PHONY: engine gate test test-thorough test-gpu lint bench
 
 engine: $(INSTALLED)
-	@$(BIN)/moeforge build "$$MODEL" $${TARGET:+--target "$$TARGET"} \
-		$${PRECISION:+--precision "$$PRECISION"} $${OUTPUT:+--output "$$OUTPUT"}
+	@$(BUILD)
+
+# Builds first if the bundle is missing or out of date.
+gate: $(INSTALLED)
+	@bundle=$$($(BUILD) --quiet) && \
+	$(BIN)/moeforge gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
+		$${BASELINE:+--baseline "$$BASELINE"} $${BUDGET:+--budget "$$BUDGET"}
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-thorough: $(INSTALLED)
+	$(BIN)/pytest -m thorough
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu -rs
 
 # mypy needs each folder at the path that it is imported by.
 lint: $(INSTALLED)

@@ -19,9 +19,7 @@ class LazyWeight(ir.LazyTensor):
     integer type; they are cast to `dtype` on the way out. No piece spans two experts.
     """
 
-    def __init__(
-        self, pieces: Callable[[], Iterator[torch.Tensor]], shape: Sequence[int], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, pieces: Callable[[], Iterator[torch.Tensor]], shape: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(self._join, from_torch_dtype(dtype), ir.Shape(shape))
         self.pieces = pieces
         self.torch_dtype = dtype

@@ -22,7 +22,10 @@ def read_rope(config: PreTrainedConfig, head_size: int) -> Rope:
         raise CheckpointError(f"rope_theta must be positive, not {parameters['rope_theta']}")
 
     if rope_type == "default":
-        frequencies, amplitude = 1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+        frequencies, amplitude = (
+            1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size),
+            1.0,
+        )
     else:
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
     return Rope(tuple(frequencies.tolist()), amplitude)

@@ -13,9 +13,7 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> TokenizersBackend 
     if not any((folder / name).exists() for name in VOCABULARY_FILES):
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise CheckpointError(
             f"{folder}: the tokenizer cannot be loaded ({str(error).strip().splitlines()[0]}). "

@@ -27,8 +27,6 @@ def _ministral(config: PreTrainedConfig) -> DecoderSpec:
     return plain_spec(config, DenseSpec(config.intermediate_size), windows_by_layer_type(config))
 
 
-MIXTRAL = Family(
-    _mixtral, renames={"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-)
+MIXTRAL = Family(_mixtral, renames={"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"})
 MISTRAL = Family(_mistral)
 MINISTRAL = Family(_ministral)

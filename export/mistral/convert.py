@@ -52,6 +52,4 @@ def _check_model_size(model_size: str, params: Params, weights: Path) -> None:
     if (size := SIZE_BY_WIDTH.get(params.hidden, model_size)) != model_size:
         raise CheckpointError(f"{params.file} has the width of the {size} models, not {model_size}. {cure}")
     if model_size == "22B" and is_pickle(weights):
-        raise CheckpointError(
-            f"{weights} is in the layout of the 7B models; 22B comes as safetensors. {cure}"
-        )
+        raise CheckpointError(f"{weights} is in the layout of the 7B models; 22B comes as safetensors. {cure}")

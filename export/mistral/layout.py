@@ -58,9 +58,7 @@ def weight_files(folder: Path) -> list[Path]:
 def tokenizer_file(folder: Path) -> Path | None:
     names = _best(TOKENIZERS, _names(folder))
     if len(names) > 1:
-        raise CheckpointError(
-            f"{folder} holds several tokenizers ({', '.join(names)}). Keep only the model's."
-        )
+        raise CheckpointError(f"{folder} holds several tokenizers ({', '.join(names)}). Keep only the model's.")
     return folder / names[0] if names else None
 
 

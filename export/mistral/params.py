@@ -152,13 +152,9 @@ def _windows(settings: Settings, layers: int) -> tuple[int | None, tuple[str, ..
     value = settings.take("sliding_window", "_sliding_window")
     pattern = value if isinstance(value, list) else [value]
     if not all(size is None or (str(size).isdecimal() and int(size) > 0) for size in pattern):
-        raise settings.error(
-            "sliding_window", f"must hold positive integers or null, not {json.dumps(value)}"
-        )
+        raise settings.error("sliding_window", f"must hold positive integers or null, not {json.dumps(value)}")
     if not pattern or layers % len(pattern):
-        raise settings.error(
-            "sliding_window", f"has {len(pattern)} entries, which do not tile {layers} layers"
-        )
+        raise settings.error("sliding_window", f"has {len(pattern)} entries, which do not tile {layers} layers")
     sizes = {int(size) for size in pattern if size is not None}
     if len(sizes) > 1:
         raise settings.error(

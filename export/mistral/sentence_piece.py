@@ -38,9 +38,7 @@ def read_sentence_piece(file: Path) -> tuple[Tokenizer, int]:
     if user_defined:
         # Text after these gets none, so they cannot be added tokens: they are cut out and looked up whole.
         longest_first = sorted(user_defined, key=len, reverse=True)
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(
-            Regex("|".join(map(re.escape, longest_first))), "isolated"
-        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, longest_first))), "isolated")
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
@@ -53,9 +51,7 @@ def _read_model(file: Path) -> Any:
     try:
         model = ModelProto.FromString(file.read_bytes())
     except (DecodeError, OSError) as error:
-        raise CheckpointError(
-            f"{file} is truncated or damaged ({error}). Download or copy it again."
-        ) from error
+        raise CheckpointError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from error
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     if not (
         trainer.model_type == trainer.BPE

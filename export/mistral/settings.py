@@ -68,9 +68,7 @@ class Settings:
     def _spelling(self, keys: tuple[str, ...]) -> str:
         return next((key for key in keys if key in self), keys[0])
 
-    def _positive(
-        self, keys: tuple[str, ...], types: tuple[type, ...], wanted: str, default: float | None
-    ) -> float:
+    def _positive(self, keys: tuple[str, ...], types: tuple[type, ...], wanted: str, default: float | None) -> float:
         key = self._spelling(keys)
         value: float | None = self.take(*keys, default=default)
         if value is None:

@@ -29,9 +29,7 @@ def split_into_three_shards(folder):
     whole = folder / "consolidated.safetensors"
     tensors = load(whole.read_bytes())
     whole.unlink()
-    files = {
-        name: f"consolidated-{i % 3 + 1:05d}-of-00003.safetensors" for i, name in enumerate(sorted(tensors))
-    }
+    files = {name: f"consolidated-{i % 3 + 1:05d}-of-00003.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
     (folder / INDEX).write_text(json.dumps({"weight_map": files}))

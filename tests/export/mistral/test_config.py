@@ -29,9 +29,7 @@ def config_with(tmp_path_factory):
 
 
 def test_both_spellings_of_the_parameters_give_one_config():
-    native, *others = (
-        hugging_face_config(CHECKPOINTS / name) for name in ("moe_pth", "moe_stacked", "moe_hub")
-    )
+    native, *others = (hugging_face_config(CHECKPOINTS / name) for name in ("moe_pth", "moe_stacked", "moe_hub"))
     assert others == [native, native]
 
 
@@ -73,9 +71,7 @@ def test_a_list_of_windows_repeats_over_the_layers(slides, repeats, size, config
     pattern, layers = [size if slide else None for slide in slides], len(slides) * repeats
     config = AutoConfig.for_model(**config_with(sliding_window=pattern, n_layers=layers))
     types = config.layer_types if config.model_type == "ministral" else ["sliding_attention"] * layers
-    assert [
-        config.sliding_window if kind == "sliding_attention" else None for kind in types
-    ] == pattern * repeats
+    assert [config.sliding_window if kind == "sliding_attention" else None for kind in types] == pattern * repeats
 
 
 @pytest.mark.parametrize(("apply_scale", "amplitude"), [(None, 1 + 0.1 * math.log(4)), (False, 1)])
@@ -96,9 +92,7 @@ def test_the_context_is_the_one_that_the_parameters_state(config_with):
 
 
 def test_null_settings_of_other_models_are_harmless(config_with):
-    assert (
-        config_with(kv_lora_rank=None, moe=None, lora=None, llama_4_scaling=None, yarn=None) == config_with()
-    )
+    assert config_with(kv_lora_rank=None, moe=None, lora=None, llama_4_scaling=None, yarn=None) == config_with()
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,7 @@ TOLERANCE = 1e-4
 
 
 def logits(folder, ids):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     with torch.no_grad():
         return model(torch.as_tensor(np.atleast_2d(ids))).logits.numpy()
@@ -67,9 +65,7 @@ def test_hugging_face_files_beside_the_native_ones_are_ignored(native, converted
 def test_shards_are_bounded_indexed_and_reported(safe, pattern, index_name, converted, monkeypatch):
     monkeypatch.setattr(output, "SHARD_BYTES", 50_000)
     reports = []
-    folder = converted(
-        CHECKPOINTS / "moe_hub", safe_serialization=safe, progress=lambda *r: reports.append(r)
-    )
+    folder = converted(CHECKPOINTS / "moe_hub", safe_serialization=safe, progress=lambda *r: reports.append(r))
 
     shards = {file.name: (load_file if safe else torch.load)(file) for file in sorted(folder.glob(pattern))}
     sizes = [sum(tensor.nbytes for tensor in shard.values()) for shard in shards.values()]
@@ -111,9 +107,7 @@ def test_the_dtype_of_the_source_is_kept(dtype, native, converted):
 def test_the_written_configs_agree_with_the_preview(converted):
     folder = converted(CHECKPOINTS / "moe")
     dtypes = {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
-    assert (
-        json.loads((folder / "config.json").read_text()) == hugging_face_config(CHECKPOINTS / "moe") | dtypes
-    )
+    assert json.loads((folder / "config.json").read_text()) == hugging_face_config(CHECKPOINTS / "moe") | dtypes
     generation = GenerationConfig.from_pretrained(folder)
     assert (generation.bos_token_id, generation.eos_token_id) == (1, 2)
 
@@ -151,9 +145,7 @@ def test_a_list_of_windows_applies_each_to_its_own_layer(native, converted):
     np.testing.assert_allclose(with_window([None, 8]), full, rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("moe_stacked", "7B"), ("moe_pth", "7B"), ("moe", "7B"), ("moe", "22B")]
-)
+@pytest.mark.parametrize(("name", "size"), [("moe_stacked", "7B"), ("moe_pth", "7B"), ("moe", "7B"), ("moe", "22B")])
 def test_a_model_size_that_fits_changes_nothing(name, size, converted):
     def contents(**options):
         return {file.name: file.read_bytes() for file in converted(CHECKPOINTS / name, **options).iterdir()}

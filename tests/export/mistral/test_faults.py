@@ -54,9 +54,7 @@ def test_a_missing_safetensors_shard_or_index_is_named(file, native, refusal):
     assert f"{source / file} is missing" in refusal(source)
 
 
-@pytest.mark.parametrize(
-    ("file", "fault"), [(SINGLE, "no Mistral-native weights"), ("params.json", "no params.json")]
-)
+@pytest.mark.parametrize(("file", "fault"), [(SINGLE, "no Mistral-native weights"), ("params.json", "no params.json")])
 def test_a_folder_without_weights_or_parameters_is_refused(file, fault, native, refusal):
     source = native("moe")
     (source / file).unlink()
@@ -95,9 +93,7 @@ def test_a_pickle_that_holds_code_is_refused_and_not_run(native, refusal, tmp_pa
         ("output.weight", torch.ones(128, 32).to(torch.float8_e4m3fn), "is stored as torch.float8_e4m3fn"),
     ],
 )
-def test_a_tensor_that_does_not_belong_is_named_before_anything_is_written(
-    name, tensor, fault, native, refusal
-):
+def test_a_tensor_that_does_not_belong_is_named_before_anything_is_written(name, tensor, fault, native, refusal):
     source = native("moe")
     with editing_tensors(source / SINGLE) as tensors:
         tensors[name] = tensor

@@ -65,9 +65,7 @@ def small_tekken(version):
     return {
         "config": content["config"] | sizes | {"version": version},
         "vocab": content["vocab"][:4000],
-        "special_tokens": [
-            {"rank": i, "token_str": token, "is_control": True} for i, token in enumerate(named)
-        ],
+        "special_tokens": [{"rank": i, "token_str": token, "is_control": True} for i, token in enumerate(named)],
     }
 
 

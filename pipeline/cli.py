@@ -1,0 +1,178 @@
+"""The command line. Each command imports what it needs, so that --help is instant and `run` loads no torch."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Sparse, verified inference engines for mixture-of-experts models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, Argument(help="An alias such as granite or olmoe, a Hub id, or a folder.", metavar="MODEL")]
+BundleFolder = Annotated[Path, Argument(help="A folder that `moeforge build` made.", metavar="BUNDLE")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one for each core")]
+BudgetFile = Annotated[Path | None, Option(help="A TOML file of the quality that each precision may cost.")]
+
+
+@app.command()
+def build(
+    model: Model,
+    output: Annotated[Path | None, Option(show_default="bundles/MODEL-TARGET-PRECISION")] = None,
+    target: Annotated[str, Option(help="cpu, or a GPU such as sm89.")] = "auto",
+    precision: Annotated[str | None, Option(help="fp32, bf16, fp16, int8 or int4.", show_default="by target")] = None,
+    max_context: Annotated[int, Option(help="The most tokens in one sequence.")] = 4096,
+    max_batch: Annotated[int, Option(help="The most sequences at once.")] = 16,
+    budget: BudgetFile = None,
+    quiet: Annotated[bool, Option("--quiet", help="Print only the bundle's folder.")] = False,
+) -> None:
+    """Build a bundle, and publish it if it passes the gate."""
+    from moeforge.pipeline import building, inspecting, summaries, terminal
+
+    with terminal.progress_bars() as progress:
+        folder = building.build(
+            model,
+            output=output,
+            target=target,
+            precision=precision,
+            max_context=max_context,
+            max_batch=max_batch,
+            budget=budget,
+            progress=progress,
+        )
+    print(folder if quiet else summaries.bundle_summary(inspecting.describe_bundle(folder)))
+
+
+@app.command()
+def run(
+    bundle: BundleFolder,
+    prompt: Annotated[str | None, Option(show_default="standard input")] = None,
+    chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False,
+    max_new_tokens: int = 256,
+    temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    threads: Threads = None,
+) -> None:
+    """Continue a prompt, or chat."""
+    from moeforge.pipeline import running
+    from moeforge.runtime.engine import Engine, Settings
+
+    settings = Settings(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    running.run(Engine.load(bundle, threads=threads, max_batch=1), prompt, chat, settings)
+
+
+@app.command()
+def gate(
+    bundle: BundleFolder,
+    reference: Annotated[str | None, Option(metavar="MODEL", show_default="the bundle's source")] = None,
+    text: Annotated[Path | None, Option(help="Plain text or JSON Lines.", show_default="a built-in probe")] = None,
+    baseline: Annotated[Path | None, Option(help="Fail on a regression from this report.json.")] = None,
+    budget: BudgetFile = None,
+    report: Annotated[Path | None, Option(help="A folder for JSON, JUnit, Markdown and HTML reports.")] = None,
+) -> None:
+    """Check a bundle against PyTorch."""
+    from moeforge.gates.report_files import write_reports
+    from moeforge.pipeline import gating, summaries, terminal
+
+    if report:
+        report.mkdir(parents=True, exist_ok=True)  # before the minute of work, in case it cannot be made
+    with terminal.progress_bars() as progress:
+        found = gating.gate(bundle, reference=reference, text=text, baseline=baseline, budget=budget, progress=progress)
+    print(summaries.gate_summary(found))
+    if report:
+        write_reports(found, report)
+    raise typer.Exit(0 if found.passed else 1)
+
+
+@app.command()
+def inspect(name: Annotated[str, Argument(metavar="BUNDLE|MODEL")], as_json: AsJson = False) -> None:
+    """Describe a bundle, or say whether a model is supported and what it needs."""
+    from moeforge.pipeline import inspecting, summaries
+    from moeforge.runtime.manifest import MANIFEST
+
+    is_bundle = Path(name, MANIFEST).is_file()
+    facts = inspecting.describe_bundle(Path(name)) if is_bundle else inspecting.describe_model(name)
+    summarize = summaries.bundle_summary if is_bundle else summaries.model_summary
+    print(json.dumps(facts, indent=2) if as_json else summarize(facts))
+
+
+@app.command()
+def bench(bundle: BundleFolder, threads: Threads = None, as_json: AsJson = False) -> None:
+    """Measure a bundle's speed, in tokens per second."""
+    from dataclasses import asdict
+
+    from moeforge.pipeline import summaries, terminal
+    from moeforge.runtime import Engine
+    from moeforge.runtime.throughput import measure_throughput
+
+    engine = Engine.load(bundle, threads=threads)
+    with terminal.progress_bars() as progress:
+        rates = {case: asdict(rate) for case, rate in measure_throughput(engine, progress("Timing")).items()}
+    print(json.dumps(rates, indent=2) if as_json else summaries.throughput_summary(rates))
+
+
+@app.command()
+def export(model: Model, output: Annotated[Path, Option(help="The folder for model.onnx.")]) -> None:
+    """Write a float32 ONNX model that stock runtimes can load."""
+    from moeforge.pipeline import exporting, terminal
+
+    with terminal.progress_bars() as progress:
+        graph = exporting.export(model, output, progress=progress)
+    print(graph)
+
+
+@app.command()
+def convert(
+    input_dir: Annotated[Path, Option("--input-dir", "--input_dir", help="A Mistral-native checkpoint.")],
+    output_dir: Annotated[Path, Option("--output-dir", "--output_dir")],
+    model_size: Annotated[
+        Literal["7B", "22B"] | None,
+        Option("--model-size", "--model_size", help="Only checked: it is detected."),
+    ] = None,
+    safe_serialization: Annotated[
+        Literal["true", "false"], Option("--safe-serialization", "--safe_serialization", case_sensitive=False)
+    ] = "true",
+) -> None:
+    """Convert a Mistral-native checkpoint to Hugging Face format."""
+    from moeforge.pipeline import converting, terminal
+
+    with terminal.progress_bars() as progress:
+        folder = converting.convert(
+            input_dir,
+            output_dir,
+            model_size=model_size,
+            safe_serialization=safe_serialization == "true",
+            progress=progress,
+        )
+    print(folder)
+
+
+def main() -> None:
+    """Exits with 1 if a gate failed, and with 2 on bad input or a missing requirement."""
+    try:
+        app()
+    except Exception as error:
+        from moeforge.pipeline.errors import BAD_INPUT, GateError
+
+        if not isinstance(error, (GateError, *BAD_INPUT)):
+            raise
+        print(f"moeforge: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, GateError) else 2)

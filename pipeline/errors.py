@@ -1,0 +1,27 @@
+"""What the pipeline itself can raise."""
+
+from pathlib import Path
+
+from moeforge.engines.errors import BuildError
+from moeforge.export.errors import CheckpointError
+from moeforge.gates.errors import GateInputError
+from moeforge.gates.report import Report
+from moeforge.runtime.errors import BundleError, RequestError
+
+
+class PipelineError(ValueError):
+    """A model cannot be found, or an output cannot be written. The message names the cause and the cure."""
+
+
+class GateError(Exception):
+    """A build failed its gate, and published nothing."""
+
+    def __init__(self, report: Report, kept: Path) -> None:
+        failures = "".join(f"\n  {check.name}: {check.detail}" for check in report.checks if not check.passed)
+        super().__init__(f"The gate failed, so nothing was published.{failures}\nThe files and a report are in {kept}")
+        self.report = report
+        self.kept = kept
+
+
+# Errors that the user can cure, as opposed to faults in moeforge.
+BAD_INPUT = (BuildError, BundleError, CheckpointError, GateInputError, PipelineError, RequestError, OSError)

@@ -1,0 +1,90 @@
+"""`gate`: holds a bundle against a reference."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from moeforge.engines.targets import EXPERT_BITS
+from moeforge.engines.unpack import stored_weights
+from moeforge.export.checkpoint import Checkpoint
+from moeforge.gates.budget import read_budget
+from moeforge.gates.gate import ROWS, Criteria, run_gate
+from moeforge.gates.measure import Subject
+from moeforge.gates.reference_cache import ReferenceCache
+from moeforge.gates.report import Report, read_report
+from moeforge.gates.texts import read_texts
+from moeforge.pipeline.errors import PipelineError
+from moeforge.pipeline.opening import open_source
+from moeforge.pipeline.source import Source, find_source, weights_hash
+from moeforge.runtime import Engine
+from moeforge.runtime.backends import load_backend
+from moeforge.runtime.bundle import Bundle, open_bundle
+from moeforge.runtime.manifest import Origin
+from moeforge.runtime.progress import Progress, no_progress
+
+PathLike = str | os.PathLike[str]
+
+
+def gate(
+    bundle: PathLike,
+    *,
+    reference: PathLike | None = None,
+    text: PathLike | None = None,
+    baseline: PathLike | None = None,
+    budget: PathLike | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Returns the report whether or not it passed. `reference` defaults to the bundle's own source."""
+    opened = open_bundle(Path(bundle))
+    criteria = Criteria(
+        read_budget(Path(budget) if budget else None, opened.manifest.recipe.precision),
+        read_texts(Path(text)) if text else None,
+        read_report(Path(baseline)) if baseline else None,
+    )
+    source = find_source(reference) if reference else _own_source(opened.manifest.origin)
+    # A converted checkpoint can be larger than memory, which often backs the usual temporary folder.
+    scratch_home = cache_folder() if source.is_native else None
+    if scratch_home:
+        scratch_home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch_home) as scratch:
+        checkpoint = open_source(source, Path(scratch), progress)
+        source_hash = weights_hash(source, progress)
+        return gate_engine(*load_for_gate(opened, progress), checkpoint, source_hash, criteria, progress)
+
+
+def load_for_gate(bundle: Bundle, progress: Progress) -> tuple[Engine, bool]:
+    """Also says whether it is the real engine: one for an absent GPU is rehearsed on the CPU."""
+    progress("Loading the engine")
+    rows = min(ROWS, bundle.manifest.recipe.max_batch)
+    if bundle.manifest.plan.backend == "cpu":
+        return Engine(bundle, load_backend(bundle, rows, threads=None)), True
+    from moeforge.engines.tensorrt.rehearsal import load_rehearsal
+
+    return Engine(bundle, load_rehearsal(bundle, rows)), False
+
+
+def gate_engine(
+    engine: Engine,
+    engine_runs: bool,
+    checkpoint: Checkpoint,
+    source_hash: str,
+    criteria: Criteria,
+    progress: Progress,
+) -> Report:
+    precision = engine.bundle.manifest.recipe.precision
+    # The CPU's quantised kernels round activations to int8 at either width of weight.
+    arithmetic = "int8" if engine_runs and precision in EXPERT_BITS else "fp32"
+    cache = ReferenceCache(cache_folder() / "references", source_hash)
+    subject = Subject(engine, stored_weights(engine.bundle.folder), arithmetic, checkpoint, cache)
+    return run_gate(subject, criteria, engine_runs, progress)
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("MOEFORGE_CACHE") or Path(home, "moeforge"))
+
+
+def _own_source(origin: Origin) -> Source:
+    if Path(origin.model).is_absolute() and not Path(origin.model).is_dir():
+        raise PipelineError(f"The bundle's source, {origin.model}, is not here. Name it with --reference.")
+    return find_source(origin.model, origin.revision)

@@ -1,0 +1,38 @@
+"""Refuses a build that cannot fit, before it downloads or writes anything large."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+from rich.filesize import decimal
+
+from moeforge.engines.footprint import building_bytes, take_census, weight_bytes
+from moeforge.engines.targets import Target
+from moeforge.export.spec import DecoderSpec
+from moeforge.pipeline.errors import PipelineError
+from moeforge.pipeline.source import Source
+from moeforge.runtime.manifest import Recipe
+
+
+def expect_room(source: Source, spec: DecoderSpec, target: Target, recipe: Recipe, folder: Path) -> None:
+    census = take_census(spec)
+    sizes = {name: source.sizes.get(name, 0) for name in source.needed_files()}
+    converted = sum(sizes.values()) if source.is_native else 0
+    writes = [(folder, weight_bytes(census, recipe.precision) + converted)]
+    if source.folder is None:
+        snapshot = source.fetch([])
+        writes.append((snapshot, sum(size for name, size in sizes.items() if not (snapshot / name).exists())))
+    for place, _ in writes:
+        needed = sum(size for other, size in writes if other.stat().st_dev == place.stat().st_dev)
+        if needed > (free := shutil.disk_usage(place).free):
+            raise PipelineError(
+                f"This build needs {decimal(needed)} of disk in {place}, which has {decimal(free)} free. "
+                "Free some, or choose another --output or a smaller --precision."
+            )
+
+    needed = building_bytes(census, recipe.precision, target.backend)
+    if needed > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+        raise PipelineError(
+            f"This build needs about {decimal(needed)} of memory, and {decimal(free)} is free. "
+            "Close other programs, or choose a smaller --precision; `moeforge inspect MODEL` lists what each needs."
+        )
