@@ -44,17 +44,21 @@ def take_census(spec: DecoderSpec) -> Census:
     )
 
 
-def weight_bytes(census: Census, precision: str) -> int:
-    """At int4 only the experts have 4 bits."""
+def weight_bytes(census: Census, precision: str, backend: str = "cpu") -> int:
+    """At int4 only the experts have 4 bits. On a GPU only they are quantised at all, with 16-bit scales."""
     if precision in FLOAT_BYTES:
         return census.total * FLOAT_BYTES[precision]
+    if backend != "cpu":
+        per_expert_weight = EXPERT_BITS[precision] / 8 + SCALE_BYTES_PER_WEIGHT / 2
+        return round(census.experts * per_expert_weight + 2 * (census.total - census.experts))
     codes = census.experts * EXPERT_BITS[precision] / 8 + (census.total - census.experts)
     return round(codes + census.total * SCALE_BYTES_PER_WEIGHT)
 
 
 def running_bytes(census: Census, precision: str, backend: str, context: int) -> int:
     """The weights and one full row of the cache, in the memory of the device that runs them."""
-    return weight_bytes(census, precision) + census.cache_per_position * context * (4 if backend == "cpu" else 2)
+    cache = census.cache_per_position * context * (4 if backend == "cpu" else 2)
+    return weight_bytes(census, precision, backend) + cache
 
 
 def building_bytes(census: Census, precision: str, backend: str) -> int:

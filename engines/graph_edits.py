@@ -77,11 +77,33 @@ def add_node(
     return node.outputs
 
 
+def integers(before: ir.Node, *values: int) -> ir.Value:
+    """A constant list, such as axes or a shape."""
+    return add_node(before, "Constant", [], value_ints=values)[0]
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     """`new` takes over the uses, name, type and shape of `old`. Its producer is left for dead."""
     new.type, new.shape = old.type, old.shape
     old.name, new.name = new.name, old.name
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def append_node(value: ir.Value, op_type: str, *operands: ir.Value, **attributes: int) -> None:
+    """Puts a node between `value` and all that uses it."""
+    (result,) = add_node(producer(value), op_type, [None, *operands], **attributes)
+    replace(value, result)
+    producer(result).replace_input_with(0, value)
+
+
+def take_as_inputs(model: ir.Model) -> None:
+    """Turns the stored weights into inputs, but for the few and small ones that stay in float32."""
+    for name, weight in list(model.graph.initializers.items()):
+        large = weight.dtype != ir.DataType.FLOAT or name.endswith(".scales")
+        if large and weight.dtype != ir.DataType.INT64:
+            del model.graph.initializers[name]
+            weight.const_value = None
+            model.graph.inputs.append(weight)
 
 
 def tidy(model: ir.Model) -> None:

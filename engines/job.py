@@ -16,3 +16,7 @@ class Job:
     dimensions: Dimensions
     max_batch: int
     progress: Progress
+
+    @property
+    def half(self) -> str:
+        return self.target.half(self.precision)

@@ -25,32 +25,34 @@ def block_size(*widths: int) -> int | None:
     return next((block for block in BLOCK_SIZES if all(width % block == 0 for width in widths)), None)
 
 
-def quantize(weight: LazyWeight, bits: int, block: int) -> Quantized:
+def quantize(weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype = torch.float32) -> Quantized:
+    """`scale_type` must have float32's range. The codes are chosen for the scales as it rounds them."""
+
     def scales(rows: Tensor) -> Tensor:
-        return _scales(rows.float().unflatten(-1, (-1, block)), bits)
+        return _scales(rows.float().unflatten(-1, (-1, block)), bits, scale_type)
 
     def codes(rows: Tensor) -> Tensor:
         blocks = rows.float().unflatten(-1, (-1, block))
-        steps = torch.round_(blocks / _scales(blocks, bits).unsqueeze(-1))
+        steps = torch.round_(blocks / _scales(blocks, bits, scale_type).unsqueeze(-1))
         return steps.clamp_(max=2 ** (bits - 1) - 1).to(torch.int8).flatten(-2)
 
     *leading, width = shape = weight.shape.numpy()
     return Quantized(
         weight.map(codes, shape, torch.int8),
-        weight.map(scales, (*leading, width // block), torch.float32),
+        weight.map(scales, (*leading, width // block), scale_type),
         bits,
         block,
     )
 
 
-def _scales(blocks: Tensor, bits: int) -> Tensor:
+def _scales(blocks: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
     if bits == 8:
         scales = blocks.abs().amax(-1) / 127  # TensorRT needs int8 scales to be positive
     else:
         # With 16 levels the spare one at -8 is worth having: a scale of either sign puts the extreme there.
         lowest, highest = blocks.amin(-1), blocks.amax(-1)
         scales = torch.where(highest > -lowest, highest, lowest) / -8
-    return scales.where(scales.abs() >= torch.finfo(torch.float32).tiny, 1.0)
+    return scales.where(scales.abs() >= torch.finfo(torch.float32).tiny, 1.0).to(scale_type)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

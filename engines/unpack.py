@@ -1,7 +1,8 @@
 """Reads a bundle's weights back as float32, whichever backend they were laid out for.
 
-A weight is stored under its parameter's name, then ".interleaved" if gate and up rows alternate,
-then the type of its codes if it is quantised; the scales of those codes end in ".scales".
+A weight is stored under its parameter's name, then ".interleaved" if gate and up rows alternate, or
+".padded3" if three rows of zeros follow its own, then the type of its codes if it is quantised;
+the scales of those codes end in ".scales".
 """
 
 import re
@@ -14,8 +15,12 @@ from torch import Tensor
 from moeforge.engines.quantize import unpack
 from moeforge.runtime.weight_file import RawWeight, map_weights
 
-NAME = re.compile(r"(?P<stem>(?P<parameter>.*?)(?P<interleaved>\.interleaved)?)(\.uint(?P<bits>\d))?")
-TYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.float16, "UINT8": torch.uint8}
+NAME = re.compile(
+    r"(?P<stem>(?P<parameter>.*?)((?P<interleaved>\.interleaved)|\.padded(?P<padding>\d+))?)(\.u?int(?P<bits>\d))?"
+)
+SIGNED = ("INT8", "INT4")
+TYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.float16}
+TYPES |= dict.fromkeys(("UINT8", *SIGNED), torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,11 @@ class StoredWeight:
     scales: Tensor | None  # [rows, blocks]
     bits: int | None
     order: Tensor  # where each of the source's rows is stored
+    signed: bool = False  # codes in two's complement, not around a zero of 2^(bits-1)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.values), self.values.shape[1] * 8 // (self.bits or 8)
+        return len(self.order), self.values.shape[1] * 8 // (self.bits or 8)
 
     @property
     def block(self) -> int:
@@ -40,7 +46,8 @@ class StoredWeight:
         values = self.values.index_select(0, self.order[rows])
         if self.scales is None or self.bits is None:
             return values.float()
-        steps = unpack(values, self.bits).float().sub_(2 ** (self.bits - 1)).unflatten(1, (-1, self.block))
+        codes, zero = unpack(values, self.bits), 2 ** (self.bits - 1)
+        steps = (codes ^ zero if self.signed else codes).float().sub_(zero).unflatten(1, (-1, self.block))
         return torch.flatten(steps.mul_(self.scales[self.order[rows]].unsqueeze(-1)), 1)
 
 
@@ -52,14 +59,15 @@ def stored_weights(folder: Path) -> dict[str, StoredWeight]:
         parts = NAME.fullmatch(name)
         if parts is None or len(weight.shape) < 2 or weight.dtype not in TYPES or name.endswith(".scales"):
             continue
-        scales = _tensor(raw[f"{parts['stem']}.scales"]).flatten(0, -2) if parts["bits"] else None
-        values = _tensor(weight).flatten(0, -2) if scales is None else _tensor(weight).view(len(scales), -1)
-        order = torch.arange(len(values))
+        scales = _rows(raw[f"{parts['stem']}.scales"]) if parts["bits"] else None
+        values = _rows(weight) if scales is None else torch.from_numpy(weight.data).view(len(scales), -1)
+        order = torch.arange(len(values) - int(parts["padding"] or 0))
         if parts["interleaved"]:
             order = order.view(weight.shape[0], -1, 2).transpose(1, 2).flatten()
-        weights[parts["parameter"]] = StoredWeight(values, scales, int(parts["bits"] or 0) or None, order)
+        bits = int(parts["bits"] or 0) or None
+        weights[parts["parameter"]] = StoredWeight(values, scales, bits, order, weight.dtype in SIGNED)
     return weights
 
 
-def _tensor(weight: RawWeight) -> Tensor:
-    return torch.from_numpy(weight.data).view(TYPES[weight.dtype]).view(weight.shape)
+def _rows(weight: RawWeight) -> Tensor:
+    return torch.from_numpy(weight.data).view(TYPES[weight.dtype]).view(-1, weight.shape[-1])

@@ -1,16 +1,19 @@
 """`build`: from MODEL to a published bundle. Imports nothing heavy unless there is work to do."""
 
+import contextlib
 import os
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
+from typing import TypedDict, Unpack
 
-from moeforge.engines.targets import Target, find_target
+from moeforge.engines.targets import Target, find_targets
 from moeforge.gates.budget import Budget, read_budget
+from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source, find_source, weights_hash
 from moeforge.pipeline.workspace import workspace_for
 from moeforge.runtime.bundle import open_bundle
+from moeforge.runtime.compatibility import installed
 from moeforge.runtime.errors import BundleError
 from moeforge.runtime.manifest import Recipe, read_manifest
 from moeforge.runtime.progress import Progress, no_progress
@@ -19,42 +22,72 @@ MAX_CONTEXT = 1 << 20
 MAX_BATCH = 1024
 
 
-def build(
+class Options(TypedDict, total=False):
+    output: str | os.PathLike[str] | None
+    precision: str | None  # default: the target's own
+    max_context: int  # default 4096
+    max_batch: int  # default 16
+    budget: str | os.PathLike[str] | None
+    progress: Progress
+
+
+def build(model: str | os.PathLike[str], *, target: str = "auto", **options: Unpack[Options]) -> Path:
+    """Returns the bundle's folder: `output`, or bundles/MODEL-TARGET-PRECISION.
+
+    Does nothing if that bundle is up to date. Raises GateError, and publishes nothing, if the gate fails.
+    """
+    if "," in target:
+        raise PipelineError(f'`build` makes one bundle. Give "{target}" to `build_all`.')
+    return build_all(model, target=target, **options)[0]
+
+
+def build_all(
     model: str | os.PathLike[str],
     *,
+    target: str,
     output: str | os.PathLike[str] | None = None,
-    target: str = "auto",
     precision: str | None = None,
     max_context: int = 4096,
     max_batch: int = 16,
     budget: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
-) -> Path:
-    """Returns the bundle's folder: `output`, or bundles/MODEL-TARGET-PRECISION.
-
-    Does nothing if that bundle is up to date. Raises GateError, and publishes nothing, if the gate fails.
-    """
-    chosen = find_target(target)
-    recipe = Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen))
+) -> list[Path]:
+    """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
+    recipes = {
+        chosen: Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen))
+        for chosen in find_targets(target)
+    }
     if not 2 <= max_context <= MAX_CONTEXT:
         raise PipelineError(f"--max-context must be from 2 to {MAX_CONTEXT}, not {max_context}.")
     if not 1 <= max_batch <= MAX_BATCH:
         raise PipelineError(f"--max-batch must be from 1 to {MAX_BATCH}, not {max_batch}.")
-    allowed = read_budget(Path(budget) if budget else None, recipe.precision)
+    budgets = {each: read_budget(Path(budget) if budget else None, recipes[each].precision) for each in recipes}
     source = find_source(model)
-    folder = Path(output or Path("bundles", f"{source.name}-{recipe.target}-{recipe.precision}"))
+    folders = {
+        chosen: Path(output)
+        if output and "," not in target
+        else Path(output or "bundles", f"{source.name}-{recipe.target}-{recipe.precision}")
+        for chosen, recipe in recipes.items()
+    }
 
-    with workspace_for(folder) as workspace:
-        if not _is_up_to_date(folder, source, recipe, allowed, progress):
+    with contextlib.ExitStack() as stack:
+        # Locked in one order, so that two runs never wait for each other.
+        workspaces = {folder: stack.enter_context(workspace_for(folder)) for folder in sorted(folders.values())}
+        commissions = [
+            Commission(chosen, recipes[chosen], budgets[chosen], workspaces[folder])
+            for chosen, folder in folders.items()
+            if not _is_up_to_date(folder, source, recipes[chosen], budgets[chosen], progress)
+        ]
+        if commissions:
             from moeforge.pipeline.assembling import assemble
 
-            assemble(source, chosen, recipe, allowed, workspace, progress)
-    return folder
+            assemble(source, commissions, progress)
+    return list(folders.values())
 
 
 def _versions(target: Target) -> dict[str, str]:
     """Of what shapes a bundle's files."""
-    return {name: version(name) for name in ("moeforge", *target.libraries)}
+    return {name: installed(name) for name in ("moeforge", *target.libraries)}
 
 
 def _is_up_to_date(folder: Path, source: Source, recipe: Recipe, budget: Budget, progress: Progress) -> bool:

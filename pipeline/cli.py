@@ -26,8 +26,10 @@ BudgetFile = Annotated[Path | None, Option(help="A TOML file of the quality that
 @app.command()
 def build(
     model: Model,
-    output: Annotated[Path | None, Option(show_default="bundles/MODEL-TARGET-PRECISION")] = None,
-    target: Annotated[str, Option(help="cpu, or a GPU such as sm89.")] = "auto",
+    output: Annotated[
+        Path | None, Option(help="With several targets, their parent.", show_default="bundles/MODEL-TARGET-PRECISION")
+    ] = None,
+    target: Annotated[str, Option(help="cpu, cuda, a GPU such as sm89 or rtx4090, or a list: a,b.")] = "auto",
     precision: Annotated[str | None, Option(help="fp32, bf16, fp16, int8 or int4.", show_default="by target")] = None,
     max_context: Annotated[int, Option(help="The most tokens in one sequence.")] = 4096,
     max_batch: Annotated[int, Option(help="The most sequences at once.")] = 16,
@@ -38,7 +40,7 @@ def build(
     from moeforge.pipeline import building, inspecting, summaries, terminal
 
     with terminal.progress_bars() as progress:
-        folder = building.build(
+        folders = building.build_all(
             model,
             output=output,
             target=target,
@@ -48,7 +50,10 @@ def build(
             budget=budget,
             progress=progress,
         )
-    print(folder if quiet else summaries.bundle_summary(inspecting.describe_bundle(folder)))
+    if quiet:
+        print(*folders, sep="\n")
+    else:
+        print(*(summaries.bundle_summary(inspecting.describe_bundle(folder)) for folder in folders), sep="\n\n")
 
 
 @app.command()

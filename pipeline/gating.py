@@ -16,10 +16,12 @@ from moeforge.gates.texts import read_texts
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import Source, find_source, weights_hash
-from moeforge.runtime import Engine
+from moeforge.runtime import BundleError, Engine
 from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
-from moeforge.runtime.manifest import Origin
+from moeforge.runtime.caches import cache_folder
+from moeforge.runtime.compatibility import gpu_for
+from moeforge.runtime.manifest import Manifest, Origin
 from moeforge.runtime.progress import Progress, no_progress
 
 PathLike = str | os.PathLike[str]
@@ -56,11 +58,20 @@ def load_for_gate(bundle: Bundle, progress: Progress) -> tuple[Engine, bool]:
     """Also says whether it is the real engine: one for an absent GPU is rehearsed on the CPU."""
     progress("Loading the engine")
     rows = min(ROWS, bundle.manifest.recipe.max_batch)
-    if bundle.manifest.plan.backend == "cpu":
-        return Engine(bundle, load_backend(bundle, rows, threads=None)), True
-    from moeforge.engines.tensorrt.rehearsal import load_rehearsal
+    if runs_here(bundle):
+        return Engine(bundle, load_backend(bundle, rows, threads=None, self_check=False)), True
+    from moeforge.engines.rehearsal import load_rehearsal
 
     return Engine(bundle, load_rehearsal(bundle, rows)), False
+
+
+def runs_here(bundle: Bundle) -> bool:
+    if bundle.manifest.plan.gpu:
+        try:
+            gpu_for(bundle)
+        except BundleError:
+            return False
+    return True
 
 
 def gate_engine(
@@ -71,17 +82,17 @@ def gate_engine(
     criteria: Criteria,
     progress: Progress,
 ) -> Report:
-    precision = engine.bundle.manifest.recipe.precision
-    # The CPU's quantised kernels round activations to int8 at either width of weight.
-    arithmetic = "int8" if engine_runs and precision in EXPERT_BITS else "fp32"
+    arithmetic = _arithmetic(engine.bundle.manifest) if engine_runs else "fp32"
     cache = ReferenceCache(cache_folder() / "references", source_hash)
     subject = Subject(engine, stored_weights(engine.bundle.folder), arithmetic, checkpoint, cache)
     return run_gate(subject, criteria, engine_runs, progress)
 
 
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("MOEFORGE_CACHE") or Path(home, "moeforge"))
+def _arithmetic(manifest: Manifest) -> str:
+    if manifest.plan.gpu:
+        return manifest.plan.gpu.half
+    # The CPU's quantised kernels round activations to int8 at either width of weight.
+    return "int8" if manifest.recipe.precision in EXPERT_BITS else "fp32"
 
 
 def _own_source(origin: Origin) -> Source:

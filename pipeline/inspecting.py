@@ -45,7 +45,7 @@ def describe_model(model: str) -> dict[str, Any]:
             {
                 "device": "cpu" if on_cpu else "gpu",
                 "precision": precision,
-                "disk_bytes": footprint.weight_bytes(census, precision),
+                "disk_bytes": footprint.weight_bytes(census, precision, target.backend),
                 "build_ram_bytes": footprint.building_bytes(census, precision, target.backend),
                 "run_bytes": footprint.running_bytes(census, precision, target.backend, context),
             }

@@ -1,24 +1,24 @@
 """Refuses a build that cannot fit, before it downloads or writes anything large."""
 
 import shutil
-from pathlib import Path
+from collections.abc import Sequence
 
 import psutil
 from rich.filesize import decimal
 
 from moeforge.engines.footprint import building_bytes, take_census, weight_bytes
-from moeforge.engines.targets import Target
 from moeforge.export.spec import DecoderSpec
+from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source
-from moeforge.runtime.manifest import Recipe
 
 
-def expect_room(source: Source, spec: DecoderSpec, target: Target, recipe: Recipe, folder: Path) -> None:
+def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commission]) -> None:
     census = take_census(spec)
     sizes = {name: source.sizes.get(name, 0) for name in source.needed_files()}
     converted = sum(sizes.values()) if source.is_native else 0
-    writes = [(folder, weight_bytes(census, recipe.precision) + converted)]
+    kinds = {(each.recipe.precision, each.target.backend) for each in commissions}  # each kind's weights are shared
+    writes = [(commissions[0].workspace.output.parent, sum(weight_bytes(census, *kind) for kind in kinds) + converted)]
     if source.folder is None:
         snapshot = source.fetch([])
         writes.append((snapshot, sum(size for name, size in sizes.items() if not (snapshot / name).exists())))
@@ -30,7 +30,7 @@ def expect_room(source: Source, spec: DecoderSpec, target: Target, recipe: Recip
                 "Free some, or choose another --output or a smaller --precision."
             )
 
-    needed = building_bytes(census, recipe.precision, target.backend)
+    needed = max(building_bytes(census, *kind) for kind in kinds)
     if needed > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
         raise PipelineError(
             f"This build needs about {decimal(needed)} of memory, and {decimal(free)} is free. "

@@ -23,6 +23,7 @@ def bundle_summary(bundle: Mapping[str, Any]) -> str:
             f"{recipe['target']}, {recipe['precision']}, context {size['context']}, up to {recipe['max_batch']} rows",
         ),
         ("Gate", f"{gate['verdict']}: {_figures(gate)}"),
+        *([("GPU", _gpu_needs(gpu))] if (gpu := bundle["plan"]["gpu"]) else []),
         *(("Note", note) for note in bundle["plan"]["notes"]),
     ]
     if sample := gate["sample"]:
@@ -86,6 +87,13 @@ def _command() -> str:
         shlex.quote(sys.argv[0])
         if Path(sys.argv[0]).name == "moeforge" and not shutil.which("moeforge")
         else "moeforge"
+    )
+
+
+def _gpu_needs(gpu: Mapping[str, Any]) -> str:
+    return (
+        f"{decimal(gpu['memory_bytes'])} with one row, {decimal(gpu['row_bytes'])} for each further row; "
+        f"{decimal(gpu['weight_bytes_per_token'])} of weights read for each token"
     )
 
 

@@ -9,6 +9,7 @@ from moeforge.runtime.errors import BundleError
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+HALF_TYPES = {"bf16": "BFLOAT16", "fp16": "FLOAT16"}  # as ONNX names them
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,18 @@ class Dimensions:
 
 
 @dataclass(frozen=True)
+class GpuPlan:
+    """What a bundle asks of its GPU."""
+
+    capability: int  # 89 for 8.9: the only one that TensorRT engines run on, the least for `cuda`
+    half: str  # bf16 or fp16: the type of the products and of the cache
+    memory_bytes: int  # with one row of the cache, and without the driver's own
+    row_bytes: int  # for each further row
+    weight_bytes_per_token: int  # read to decode one row
+    activation_bytes: dict[str, int]  # by engine, as TensorRT's builder reports them
+
+
+@dataclass(frozen=True)
 class Plan:
     """How a backend runs the bundle's files."""
 
@@ -57,6 +70,11 @@ class Plan:
     decode_graph: str | None = None  # takes over for one new token in each of up to `decode_rows` rows
     decode_rows: int = 0
     notes: list[str] = field(default_factory=list)  # where the build had to leave the fast path
+    gpu: GpuPlan | None = None
+
+    @property
+    def graphs(self) -> list[str]:
+        return [graph for graph in (self.graph, self.decode_graph) if graph]
 
     def graph_for(self, rows: int, tokens: int) -> str:
         return self.decode_graph if self.decode_graph and tokens == 1 and rows <= self.decode_rows else self.graph
@@ -78,6 +96,11 @@ class Manifest:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
 
 
+def engine_of(graph: str) -> str:
+    """The file that TensorRT compiles a graph into."""
+    return graph.removesuffix(".onnx") + ".engine"
+
+
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST
     if not file.is_file():
@@ -86,6 +109,8 @@ def read_manifest(folder: Path) -> Manifest:
         fields = json.loads(file.read_bytes())
         version = fields.pop("format_version")
         if version == FORMAT_VERSION:
+            if gpu := fields["plan"].get("gpu"):
+                fields["plan"]["gpu"] = GpuPlan(**gpu)
             parts = {"origin": Origin, "recipe": Recipe, "dimensions": Dimensions, "plan": Plan}
             return Manifest(**fields | {name: part(**fields[name]) for name, part in parts.items()})
     except (ValueError, TypeError, KeyError, AttributeError) as error:

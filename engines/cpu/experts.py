@@ -31,18 +31,8 @@ def fuse_experts(model: ir.Model, bits: int | None) -> list[str]:
         route = producer(weights)
         (logits,) = inputs(route)
         renormalize = route.attributes["renormalize"].as_int()
-        matrices = {
-            f"{gate_up.name}.interleaved": _interleaved(lazy_weight(gate_up)),
-            f"{down.name}": lazy_weight(down),
-        }
-        attributes: dict[str, Any] = {
-            "k": route.attributes["top_k"].as_int(),
-            "normalize_routing_weights": renormalize,
-            "activation_type": "swiglu",
-            "swiglu_fusion": 1,
-            "activation_alpha": 1.0,
-            "activation_beta": 0.0,
-        }
+        matrices = kernel_matrices(gate_up, down)
+        attributes = kernel_attributes(route, renormalize)
 
         operands: list[ir.Value | None] = [x, logits]
         if bits and (block := block_size(width(gate_up), width(down))):
@@ -67,6 +57,22 @@ def fuse_experts(model: ir.Model, bits: int | None) -> list[str]:
         (mixed,) = add_node(node, f"com.microsoft::{op_type}", operands, **attributes)
         replace(node.outputs[0], mixed)
     return sorted(notes)
+
+
+def kernel_matrices(gate_up: ir.Value, down: ir.Value) -> dict[str, LazyWeight]:
+    """The experts as MoE and QMoE read them, under the names that they are stored by."""
+    return {f"{gate_up.name}.interleaved": _interleaved(lazy_weight(gate_up)), f"{down.name}": lazy_weight(down)}
+
+
+def kernel_attributes(route: ir.Node, renormalize: int) -> dict[str, Any]:
+    return {
+        "k": route.attributes["top_k"].as_int(),
+        "normalize_routing_weights": renormalize,
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "activation_alpha": 1.0,
+        "activation_beta": 0.0,
+    }
 
 
 def _interleaved(gate_up: LazyWeight) -> LazyWeight:

@@ -11,13 +11,15 @@ from moeforge.export.lazy_weight import LazyWeight
 INT8_ACTIVATIONS = 4  # the accuracy_level that selects the integer dot-product kernels
 
 
-def add_quantized(model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int) -> tuple[ir.Value, ir.Value]:
+def add_quantized(
+    model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype = torch.float32
+) -> tuple[ir.Value, ir.Value]:
     """Adds codes and scales. A matrix's codes have an axis for its blocks; those of experts do not."""
 
     def unsigned(codes: Tensor) -> Tensor:
         return pack(codes.view(torch.uint8) + 2 ** (bits - 1), bits)
 
-    quantized = quantize(weight, bits, block)
+    quantized = quantize(weight, bits, block, scale_type)
     *leading, width = weight.shape.numpy()
     row = (width // block, block * bits // 8) if len(leading) == 1 else (width * bits // 8,)
     return (

@@ -1,50 +1,107 @@
-"""Compiles one graph into an engine. Runs as a child process, because TensorRT can abort its host."""
+"""Compiles one graph into an engine, with TensorRT-RTX or mainline TensorRT. child.py runs this as a program."""
 
+import importlib
 import json
 import os
 import sys
+import threading
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 # The range of each named axis: its least, its likeliest and its greatest size.
 Ranges = dict[str, tuple[int, int, int]]
 
-FUSED_HEAD_SIZES = (16, 32, 64, 128, 256)
+PROGRESS = "progress: "  # starts a line of the steps done and the steps in all
 
 
-def compile_engine(graph: Path, engine: Path, capability: tuple[int, int], profiles: list[Ranges]) -> None:
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"  # read when Polygraphy is imported
+@dataclass(frozen=True)
+class Order:
+    graph: str
+    engine: str
+    library: str  # tensorrt-rtx or tensorrt
+    capability: int
+    profiles: list[Ranges]
+    timing_cache: str  # only mainline has one: TensorRT-RTX times nothing while it builds
+
+
+def fuses_attention(head_size: int) -> bool:
+    return 16 <= head_size <= 256 and head_size % 8 == 0
+
+
+def compile_engine(order: Order) -> None:
+    rtx = order.library == "tensorrt-rtx"
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))  # read when Polygraphy is imported
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-    from polygraphy.backend.trt import Profile, engine_bytes_from_network, network_from_onnx_bytes
+    from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_bytes
     from polygraphy.logger import G_LOGGER
 
+    trt = importlib.import_module(order.library.replace("-", "_"))
     G_LOGGER.module_severity = G_LOGGER.VERBOSE  # the level at which TensorRT reports its memory use
     G_LOGGER.colors = False
 
-    model = ir.external_data.load_to_model(ir.load(graph))
+    model = ir.load(order.graph)
     _allow_unfused_attention(model)
-    shapes = [Profile() for _ in profiles]
-    for shape, ranges in zip(shapes, profiles, strict=True):
+    shapes = [Profile() for _ in order.profiles]
+    for shape, ranges in zip(shapes, order.profiles, strict=True):
         for value in model.graph.inputs:
             assert value.shape is not None
             sizes = [(size,) * 3 if isinstance(size, int) else ranges[str(size)] for size in value.shape]
             shape.add(value.name, *zip(*sizes, strict=True))
 
-    network = network_from_onnx_bytes(ir.to_proto(model).SerializeToString(), strongly_typed=True)
-    config = CreateConfigRTX(compute_capabilities=[capability], profiles=shapes)
-    engine.write_bytes(engine_bytes_from_network(network, config))
+    builder, network, parser = network_from_onnx_bytes(ir.to_proto(model).SerializeToString(), strongly_typed=True)
+    settings = {"profiles": shapes, "progress_monitor": _progress_monitor(trt)}
+    timings = None if rtx else order.timing_cache
+    if timings:
+        Path(timings).parent.mkdir(parents=True, exist_ok=True)
+        config = CreateConfig(load_timing_cache=timings, **settings)(builder, network)
+    else:
+        config = CreateConfigRTX(compute_capabilities=[divmod(order.capability, 10)], **settings)(builder, network)
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a step could not be captured as a CUDA graph
+    config.clear_flag(trt.BuilderFlag.TF32)  # the routers must stay in float32
+    engine = engine_bytes_from_network((builder, network, parser), config, save_timing_cache=timings)
+    Path(order.engine).write_bytes(engine)
 
 
 def _allow_unfused_attention(model: ir.Model) -> None:
     """Set only here, because ONNX Runtime refuses the attribute and could not check the graph."""
     cache = next(value for value in model.graph.inputs if value.name == "key_cache.0")
-    if cache.shape is not None and cache.shape[3] not in FUSED_HEAD_SIZES:
+    head_size = cache.shape[3] if cache.shape is not None else None
+    assert isinstance(head_size, int)
+    if not fuses_attention(head_size):
         for node in model.graph:
             if node.op_type == "Attention":
                 node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))
 
 
+def _progress_monitor(trt: Any) -> object:
+    steps: dict[str, int] = {}  # of each outermost phase
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase: str, parent: str | None, count: int) -> None:
+            if parent is None:
+                steps[phase] = count
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            if phase in steps:
+                print(f"{PROGRESS}{step + 1} {steps[phase]}")
+            return True  # go on
+
+        def phase_finish(self, phase: str) -> None:
+            steps.pop(phase, None)
+
+    return Monitor()
+
+
+def _end_with_parent() -> None:
+    """However the parent ends, the system closes its end of standard input."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
 if __name__ == "__main__":
-    order = json.load(sys.stdin)
-    compile_engine(Path(order["graph"]), Path(order["engine"]), tuple(order["capability"]), order["profiles"])
+    received = Order(**json.loads(sys.stdin.readline()))
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    compile_engine(received)

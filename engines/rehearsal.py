@@ -1,0 +1,101 @@
+"""Runs a GPU bundle's graphs on the CPU, under the GPU's own host code, so that a gate can check them with no GPU."""
+
+import ctypes
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import psutil
+from numpy.typing import NDArray
+
+from moeforge.engines.graph_edits import add_node, nodes, take_as_inputs
+from moeforge.engines.narrow import half_type
+from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.cpu_backend import open_session, session_options
+from moeforge.runtime.device import Buffer, Stripes
+from moeforge.runtime.gpu_backend import GpuBackend
+from moeforge.runtime.ort_program import OrtProgram
+from moeforge.runtime.weight_file import map_weights
+
+
+class HostDevice:
+    """This machine's memory, as a `Device`."""
+
+    def __init__(self) -> None:
+        self._held: list[NDArray[np.uint8]] = []
+
+    def hold(self, array: NDArray[np.uint8]) -> int:
+        self._held.append(array)
+        return array.ctypes.data
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+    def allocate(self, size: int) -> int:
+        # An anonymous map takes memory only where it is written.
+        return self.hold(np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8))
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def download(self, address: int, array: NDArray[Any]) -> None:
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def copy(self, source: int, destination: int, stripes: Stripes) -> None:
+        for stripe in range(stripes.runs):
+            ctypes.memmove(destination + stripe * stripes.pitch, source + stripe * stripes.pitch, stripes.width)
+
+    def zero(self, address: int, stripes: Stripes) -> None:
+        for stripe in range(stripes.runs):
+            ctypes.memset(address + stripe * stripes.pitch, 0, stripes.width)
+
+
+def load_rehearsal(bundle: Bundle, max_rows: int, device: HostDevice | None = None) -> GpuBackend:
+    """Float32 arithmetic on the bundle's own weights, which stay mapped from its file."""
+    plan = bundle.manifest.plan
+    assert plan.gpu is not None
+    device = device or HostDevice()
+    stored = {
+        name: Buffer(device.hold(weight.data), weight.dtype, weight.shape)
+        for name, weight in map_weights(bundle.folder).items()
+    }
+    options = session_options(threads=None)
+    # The default order widens every layer's weights before it uses the first.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False
+    programs = {}
+    for graph in plan.graphs:
+        session = open_session(_widened(bundle.folder / graph, set(stored), half_type(plan.gpu.half)), options)
+        weights = {taken.name: stored[taken.name] for taken in session.get_inputs() if taken.name in stored}
+        programs[graph] = OrtProgram(session, "cpu", weights)
+    return GpuBackend(bundle.manifest, device, programs, "FLOAT", max_rows, spare_bytes=0)
+
+
+def _widened(graph: Path, weights: set[str], half: ir.DataType) -> bytes:
+    """ONNX Runtime's CPU provider has almost no bfloat16 kernels."""
+    model = ir.load(graph)
+    take_as_inputs(model)
+    ir.external_data.load_to_model(model)
+    for cast in nodes(model, "Cast"):
+        if cast.attributes["to"].as_int() == half:
+            cast.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
+        if value.dtype == half and value.name not in weights:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+
+    wide: dict[ir.Value, ir.Value] = {}
+    for node in list(model.graph):
+        for index, weight in enumerate(node.inputs):
+            if weight is None or weight.name not in weights or weight.dtype != half:
+                continue
+            if node.op_type == "Gather":  # its few rows are widened by the cast that follows
+                node.outputs[0].type = ir.TensorType(half)
+            elif node.op_type not in ("Shape", "Cast"):
+                if weight not in wide:
+                    (wide[weight],) = add_node(node, "Cast", [weight], to=ir.DataType.FLOAT)
+                node.replace_input_with(index, wide[weight])
+    return ir.to_proto(model).SerializeToString()

@@ -1,0 +1,70 @@
+"""Says from its manifest alone whether a GPU bundle can run here, since TensorRT may crash on a foreign engine."""
+
+import platform
+import shlex
+from importlib import metadata
+
+from rich.filesize import decimal
+
+from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.errors import BundleError
+from moeforge.runtime.gpu import Gpu, NoGpuError, require_gpu
+
+LEAST_BF16_CAPABILITY = 80
+
+
+def installed(library: str) -> str:
+    """The version of a library that engines are tied to. The platform counts as one."""
+    if library == "platform":
+        return f"{platform.system()}-{platform.machine()}"
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
+def gpu_for(bundle: Bundle) -> Gpu:
+    """The GPU that will run the bundle. Raises BundleError, with the cure, if there is none."""
+    recipe, plan = bundle.manifest.recipe, bundle.manifest.plan
+    assert plan.gpu is not None
+    for library, version in recipe.versions.items():
+        if library != "moeforge" and installed(library) != version:
+            raise BundleError(
+                f"{bundle.folder} was built for {library} {version}, and this machine has {installed(library)}. "
+                f"Build it again: {rebuild_command(bundle, recipe.target, recipe.precision)}"
+            )
+    try:
+        gpu = require_gpu()
+    except NoGpuError as error:
+        raise BundleError(
+            f"{bundle.folder} needs an NVIDIA GPU ({recipe.target}), and {error}. "
+            f"Run it where there is one, or build for this CPU: {rebuild_command(bundle, 'cpu')}"
+        ) from error
+
+    fits = gpu.capability >= plan.gpu.capability if plan.backend == "cuda" else gpu.capability == plan.gpu.capability
+    if not fits:
+        precision = recipe.precision if gpu.capability >= LEAST_BF16_CAPABILITY else None
+        raise BundleError(
+            f"{bundle.folder} was built for sm{plan.gpu.capability}, and this {gpu.name} is sm{gpu.capability}. "
+            f"Build for this GPU: {rebuild_command(bundle, 'auto', precision)}"
+        )
+    expect_memory(bundle, gpu.memory_bytes, f"this {gpu.name} has")
+    return gpu
+
+
+def expect_memory(bundle: Bundle, available: int, whose: str) -> None:
+    assert bundle.manifest.plan.gpu is not None
+    if (needed := bundle.manifest.plan.gpu.memory_bytes) > available:
+        raise BundleError(
+            f"{bundle.folder} needs {decimal(needed)} of GPU memory for one row, and {whose} {decimal(available)}. "
+            "Close other programs that use the GPU, or build with a smaller --precision or --max-context."
+        )
+
+
+def rebuild_command(bundle: Bundle, target: str, precision: str | None = None) -> str:
+    """In place if the target is the bundle's own."""
+    recipe = bundle.manifest.recipe
+    words = ["moeforge", "build", bundle.manifest.origin.model, "--target", target]
+    words += ["--precision", precision] if precision else []
+    words += ["--max-context", str(recipe.max_context), "--max-batch", str(recipe.max_batch)]
+    return shlex.join([*words, "--output", str(bundle.folder)] if target == recipe.target else words)
