@@ -1,4 +1,4 @@
-# make engine [MODEL=granite] [TARGET=cpu] [PRECISION=int8] [OUTPUT=folder]
+# make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder]
 # make gate   [MODEL=granite] [TEXT=file] [BASELINE=report.json] [BUDGET=file.toml] [REPORT=folder]
 # make test | test-thorough | test-gpu | lint | bench
 # Every target sets up .venv first.
@@ -20,8 +20,9 @@ BUILD = $(BIN)/moeforge build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECI
 engine: $(INSTALLED)
 	@$(BUILD)
 
-# Builds first if the bundle is missing or out of date.
+# Of one target. Builds first if the bundle is missing or out of date.
 gate: $(INSTALLED)
+	@case "$$TARGET" in *,*) echo "make gate takes one TARGET. Run it once for each." >&2; exit 2;; esac
 	@bundle=$$($(BUILD) --quiet) && \
 	$(BIN)/moeforge gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
 		$${BASELINE:+--baseline "$$BASELINE"} $${BUDGET:+--budget "$$BUDGET"}
@@ -49,4 +50,6 @@ bench: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@extras=$$($(BIN)/python -c 'from moeforge.engines.targets import extras; print(extras())') && \
+	if [ -n "$$extras" ]; then $(BIN)/pip install --constraint constraints.txt --editable ".[$$extras]"; fi
 	@touch $@

@@ -18,7 +18,7 @@ def half_type(half: str) -> ir.DataType:
 def narrow(model: ir.Model, half: ir.DataType) -> None:
     for node, _, weight in list(projections(model)):
         narrow_weight(weight, half)
-        inputs(node)[1].dtype = half
+        inputs(node)[1].type = ir.TensorType(half)
         narrow_input(node, 0, half)
         widen_output(node, half)
 
@@ -30,7 +30,7 @@ def narrow(model: ir.Model, half: ir.DataType) -> None:
         for weight in inputs(node)[3:]:
             narrow_weight(weight, half)
     for node in nodes(model, "KVCacheUpdate"):
-        inputs(node)[0].dtype = node.outputs[0].dtype = half
+        inputs(node)[0].type = node.outputs[0].type = ir.TensorType(half)
         narrow_input(node, 1, half)
     for node in nodes(model, "CachedAttention"):
         narrow_input(node, 0, half)
@@ -39,7 +39,7 @@ def narrow(model: ir.Model, half: ir.DataType) -> None:
 
 def narrow_weight(weight: ir.Value, half: ir.DataType) -> None:
     weight.const_value = lazy_weight(weight).astype(to_torch_dtype(half))
-    weight.dtype = half
+    weight.type = ir.TensorType(half)  # a new type, since clones of the trace share the old one
 
 
 def narrow_input(node: ir.Node, index: int, half: ir.DataType) -> None:

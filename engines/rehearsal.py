@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,10 @@ from moeforge.engines.graph_edits import add_node, nodes, take_as_inputs
 from moeforge.engines.narrow import half_type
 from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.cpu_backend import open_session, session_options
-from moeforge.runtime.device import Buffer, Stripes
+from moeforge.runtime.device import Stripes
 from moeforge.runtime.gpu_backend import GpuBackend
 from moeforge.runtime.ort_program import OrtProgram
-from moeforge.runtime.weight_file import map_weights
+from moeforge.runtime.weight_file import place_weights
 
 
 class HostDevice:
@@ -58,10 +57,6 @@ def load_rehearsal(bundle: Bundle, max_rows: int, device: HostDevice | None = No
     plan = bundle.manifest.plan
     assert plan.gpu is not None
     device = device or HostDevice()
-    stored = {
-        name: Buffer(device.hold(weight.data), weight.dtype, weight.shape)
-        for name, weight in map_weights(bundle.folder).items()
-    }
     options = session_options(threads=None)
     # The default order widens every layer's weights before it uses the first.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
@@ -69,20 +64,23 @@ def load_rehearsal(bundle: Bundle, max_rows: int, device: HostDevice | None = No
     options.enable_mem_pattern = False
     programs = {}
     for graph in plan.graphs:
-        session = open_session(_widened(bundle.folder / graph, set(stored), half_type(plan.gpu.half)), options)
-        weights = {taken.name: stored[taken.name] for taken in session.get_inputs() if taken.name in stored}
-        programs[graph] = OrtProgram(session, "cpu", weights)
+        model = ir.load(bundle.folder / graph)
+        take_as_inputs(model)  # the `cuda` target's, which ONNX Runtime would read whole
+        weights = place_weights(bundle.folder, (str(value.name) for value in model.graph.inputs), device.hold)
+        _widen(ir.external_data.load_to_model(model), set(weights), half_type(plan.gpu.half))
+        programs[graph] = OrtProgram(open_session(ir.to_proto(model).SerializeToString(), options), "cpu", weights)
     return GpuBackend(bundle.manifest, device, programs, "FLOAT", max_rows, spare_bytes=0)
 
 
-def _widened(graph: Path, weights: set[str], half: ir.DataType) -> bytes:
+def _widen(model: ir.Model, weights: set[str], half: ir.DataType) -> None:
     """ONNX Runtime's CPU provider has almost no bfloat16 kernels."""
-    model = ir.load(graph)
-    take_as_inputs(model)
-    ir.external_data.load_to_model(model)
     for cast in nodes(model, "Cast"):
         if cast.attributes["to"].as_int() == half:
             cast.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+    for cast in nodes(model, "CastLike"):  # it would expand these into nodes that run last, after all the widening
+        cast.op_type = "Cast"
+        cast.resize_inputs(1)
+        cast.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
     for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
         if value.dtype == half and value.name not in weights:
             value.type = ir.TensorType(ir.DataType.FLOAT)
@@ -98,4 +96,3 @@ def _widened(graph: Path, weights: set[str], half: ir.DataType) -> bytes:
                 if weight not in wide:
                     (wide[weight],) = add_node(node, "Cast", [weight], to=ir.DataType.FLOAT)
                 node.replace_input_with(index, wide[weight])
-    return ir.to_proto(model).SerializeToString()

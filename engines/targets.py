@@ -77,8 +77,9 @@ def find_target(name: str) -> Target:
 
 
 def extras() -> str:
-    """What this machine's GPU needs installed besides the usual, for the Makefile."""
-    return "tensorrt" if _for_this_machine().backend == "tensorrt" else ""
+    """The extra of pyproject.toml that this machine's GPU needs, for the Makefile."""
+    backend = _for_this_machine().backend
+    return "" if backend == "cpu" else backend
 
 
 def _for_this_machine() -> Target:
@@ -104,6 +105,6 @@ def _expect_buildable(target: Target) -> None:
             )
     if target.backend == "tensorrt-rtx" and installed(target.backend) == "none":
         raise BuildError(
-            f"Target {target.name} needs TensorRT-RTX. Install it with `pip install tensorrt-rtx` "
+            f"Target {target.name} needs TensorRT-RTX. Install it with `pip install 'moeforge[tensorrt-rtx]'` "
             "(Linux and Windows only), or use `--target cpu`."
         )

@@ -15,7 +15,7 @@ class CudaDevice:
     def __init__(self) -> None:
         # The primary context is the one that TensorRT, ONNX Runtime and torch use too.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))
-        self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_DEFAULT.value)
         self.stream = int(self._stream)
         self._release_with(self, driver.cuStreamDestroy, self._stream)
 
@@ -27,6 +27,12 @@ class CudaDevice:
         self._release_with(self, driver.cuMemFree, memory)
         self._call(driver.cuMemsetD8Async, memory, 0, size, self._stream)
         return int(memory)
+
+    def hold(self, array: NDArray[Any]) -> int:
+        """The address of a copy of `array`."""
+        address = self.allocate(array.nbytes)
+        self.upload(address, array)
+        return address
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         # The driver has staged pageable memory by the time it returns, so the array may then go.

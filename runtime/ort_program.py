@@ -1,6 +1,6 @@
 """Runs a graph on ONNX Runtime with every tensor bound in place: on CUDA, or on the CPU in a rehearsal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnxruntime as ort
 
@@ -15,16 +15,17 @@ class OrtProgram:
         self._session = session
         self._device_type = device_type
         self._binding = session.io_binding()
-        self._bound: tuple[Mapping[str, Buffer], Mapping[str, Buffer]] | None = None
-        self._bind(weights, {})
+        self._bound: dict[str, Buffer] = {}
+        self._bind(self._binding.bind_input, weights)
 
     def run(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
-        if self._bound != (inputs, outputs):
-            self._bind(inputs, outputs)
+        self._bind(self._binding.bind_input, inputs)
+        self._bind(self._binding.bind_output, outputs)
         self._session.run_with_iobinding(self._binding)
 
-    def _bind(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
-        for bind, buffers in ((self._binding.bind_input, inputs), (self._binding.bind_output, outputs)):
-            for name, buffer in buffers.items():
+    def _bind(self, bind: Callable[..., None], buffers: Mapping[str, Buffer]) -> None:
+        for name, buffer in buffers.items():
+            # An input that ONNX Runtime chooses to read on the CPU, as it may integers, is copied only when bound.
+            if self._bound.get(name) != buffer or buffer.dtype == "INT64":
                 bind(name, self._device_type, 0, ONNX_TYPES[buffer.dtype], buffer.shape, buffer.address)
-        self._bound = inputs, outputs
+                self._bound[name] = buffer

@@ -13,7 +13,7 @@ from moeforge.runtime.device import Buffer
 from moeforge.runtime.errors import BundleError
 from moeforge.runtime.gpu import Gpu
 from moeforge.runtime.manifest import engine_of
-from moeforge.runtime.weight_file import map_weights
+from moeforge.runtime.weight_file import place_weights
 
 GREATEST = 2  # of a profile's least, likeliest and greatest shapes
 
@@ -29,11 +29,7 @@ def load_tensorrt_programs(bundle: Bundle, gpu: Gpu, device: CudaDevice) -> dict
         engines[graph] = _expect(runtime.deserialize_cuda_engine(file.read_bytes()), f"load {file}")
 
     taken = {engine.get_tensor_name(index) for engine in engines.values() for index in range(engine.num_io_tensors)}
-    weights = {}
-    for name, weight in map_weights(bundle.folder).items():
-        if name in taken:
-            weights[name] = device.allocate(weight.data.nbytes)
-            device.upload(weights[name], weight.data)
+    weights = place_weights(bundle.folder, taken, device.hold)
     size = max(1, *(engine.device_memory_size_v2 for engine in engines.values()))
     scratch = device.allocate(size), size
 
@@ -53,12 +49,12 @@ class TensorRtProgram:
         trt: Any,
         engine: Any,
         device: CudaDevice,
-        weights: Mapping[str, int],
+        weights: Mapping[str, Buffer],
         scratch: tuple[int, int],
         kernels: Path | None,
     ) -> None:
         """Only TensorRT-RTX has `kernels`: the file of those that it compiles for this GPU as it runs."""
-        self._device = device
+        self._device, self._engine = device, engine
         self._captures = kernels is None  # TensorRT-RTX swaps kernels as it learns shapes, so it captures by itself
         self._contexts: dict[int, Any] = {}  # by the most rows that each takes, ascending
         self._bound: tuple[Mapping[str, Buffer], Mapping[str, Buffer]] | None = None
@@ -78,8 +74,8 @@ class TensorRtProgram:
             context = self._contexts[rows] = _expect(engine.create_execution_context(config), "create a context")
             _expect(context.set_optimization_profile_async(profile, device.stream), "select a profile")
             context.set_device_memory(*scratch)
-            for name, address in weights.items():
-                _expect(context.set_tensor_address(name, address), f"bind {name}")
+            for name, weight in weights.items():
+                _expect(context.set_tensor_address(name, weight.address), f"bind {name}")
         if kernels:
             _save_kernels(cache, kernels)  # now, in case the process is killed, and again with what it has learnt
             weakref.finalize(self, _save_kernels, cache, kernels)

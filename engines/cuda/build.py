@@ -44,7 +44,7 @@ def _narrow_fused_attention(model: ir.Model, half: ir.DataType) -> None:
             if value is not None and index in ATTENTION_FLOATS:
                 narrow_input(node, index, half)
             elif value is not None and index in ATTENTION_CACHES:
-                value.dtype = half
+                value.type = ir.TensorType(half)
         for cache in node.outputs[1:]:
-            cache.dtype = half
+            cache.type = ir.TensorType(half)
         widen_output(node, half)

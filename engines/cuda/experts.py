@@ -41,7 +41,7 @@ def _fuse(model: ir.Model, node: ir.Node, bits: int | None, half: ir.DataType) -
         add_node(node, "Cast", [value], to=half)[0] for value in (x, _decided_logits(node, route, weights, chosen))
     ]
     for name, matrix in kernel_matrices(gate_up, down).items():
-        if bits:  # the kernel reads the scales as its input's type, unchecked
+        if bits:  # the kernel takes scales only in its input's type
             operands += [*add_quantized(model, name, matrix, bits, BLOCK, to_torch_dtype(half)), None]  # no bias
         else:
             operands += [initializer(model, name, matrix.astype(to_torch_dtype(half))), None]

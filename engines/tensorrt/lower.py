@@ -10,7 +10,7 @@ from moeforge.engines.graph_edits import add_node, inputs, integers, nodes, repl
 from moeforge.engines.job import Job
 from moeforge.engines.narrow import half_type, narrow
 from moeforge.engines.targets import EXPERT_BITS
-from moeforge.engines.tensorrt.weight_format import pad_head, quantize_experts
+from moeforge.engines.tensorrt.weight_format import pad_head, quantize_experts, untie_lookup, widen_one_layer_at_a_time
 from moeforge.export.trace import define_ops
 from moeforge.runtime.gpu_backend import capacity
 
@@ -36,8 +36,11 @@ def lower(model: ir.Model, job: Job) -> list[str]:
 def engine_graph(stored: ir.Model, experts: Form) -> ir.Model:
     """One engine's graph. Its matrices are inputs, so that the engines share one copy on the GPU."""
     model = stored.clone()
+    if experts == "dense":
+        widen_one_layer_at_a_time(model)
     spell_out(model, experts)
     take_as_inputs(model)
+    untie_lookup(model)
     return ir.external_data.load_to_model(model)  # the small rest: ONNX readers distrust a file that bundles share
 
 

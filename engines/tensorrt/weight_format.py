@@ -19,6 +19,7 @@ from moeforge.engines.graph_edits import (
 )
 from moeforge.engines.quantize import BLOCK_SIZES, block_size, pack, quantize
 from moeforge.export.lazy_weight import LazyWeight
+from moeforge.runtime.weight_file import AGAIN
 
 HEAD_MULTIPLE = 8  # rows of 16 bytes
 
@@ -37,6 +38,33 @@ def pad_head(model: ir.Model) -> None:
 
     append_node(logits, "Slice", integers(product, 0), integers(product, rows), integers(product, -1))
     logits.shape = product.outputs[0].shape = inputs(product)[1].shape = None
+
+
+def untie_lookup(model: ir.Model) -> None:
+    """TensorRT copies an input that it both gathers from and multiplies by, but not two inputs at one address."""
+    for table in list(model.graph.inputs):
+        if str(table.name).startswith("embed_tokens") and len(table.uses()) > 1:
+            again = ir.Value(name=f"{table.name}{AGAIN}", type=table.type, shape=table.shape)
+            model.graph.inputs.append(again)
+            next(node for node in table.consumers() if node.op_type == "Gather").replace_input_with(0, again)
+
+
+def widen_one_layer_at_a_time(model: ir.Model) -> None:
+    """TensorRT starts with all that needs only weights, and so would hold every layer's experts widened at once.
+
+    Adding a zero that comes from the layer's own routing makes it wait.
+    """
+    waiting: list[ir.Node] = []
+    for node in nodes(model, "Cast", "Experts"):
+        if str(inputs(node)[0].name).endswith(".scales"):
+            waiting.append(node)
+        elif node.op_type == "Experts" and waiting:
+            (chosen,) = add_node(waiting[0], "Cast", [inputs(node)[2]], to=ir.DataType.FLOAT)
+            (lowest,) = add_node(waiting[0], "ReduceMin", [chosen], keepdims=0)
+            (zero,) = add_node(waiting[0], "Min", [lowest, *add_node(waiting[0], "Constant", [], value_float=0.0)])
+            while waiting:
+                append_node(waiting.pop().outputs[0], "Add", zero)
+    model.graph.sort()
 
 
 def quantize_experts(model: ir.Model, bits: int, half: ir.DataType) -> list[str]:
