@@ -9,8 +9,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 import psutil
 from numpy.typing import NDArray
+from onnx_ir.passes import common as passes
 
-from moeforge.engines.graph_edits import add_node, nodes, take_as_inputs
+from moeforge.engines.graph_edits import add_node, inputs, made_by, nodes, take_as_inputs
 from moeforge.engines.narrow import half_type
 from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.cpu_backend import open_session, session_options
@@ -62,13 +63,17 @@ def load_rehearsal(bundle: Bundle, max_rows: int, device: HostDevice | None = No
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False
+    each_run = ort.RunOptions()  # gives back a widened layer, or each graph would keep its own beside the reference's
+    each_run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     programs = {}
     for graph in plan.graphs:
         model = ir.load(bundle.folder / graph)
         take_as_inputs(model)  # the `cuda` target's, which ONNX Runtime would read whole
         weights = place_weights(bundle.folder, (str(value.name) for value in model.graph.inputs), device.hold)
         _widen(ir.external_data.load_to_model(model), set(weights), half_type(plan.gpu.half))
-        programs[graph] = OrtProgram(open_session(ir.to_proto(model).SerializeToString(), options), "cpu", weights)
+        _spare_copies(model)
+        session = open_session(ir.to_proto(model).SerializeToString(), options)
+        programs[graph] = OrtProgram(session, "cpu", weights, each_run)
     return GpuBackend(bundle.manifest, device, programs, "FLOAT", max_rows, spare_bytes=0)
 
 
@@ -96,3 +101,22 @@ def _widen(model: ir.Model, weights: set[str], half: ir.DataType) -> None:
                 if weight not in wide:
                     (wide[weight],) = add_node(node, "Cast", [weight], to=ir.DataType.FLOAT)
                 node.replace_input_with(index, wide[weight])
+
+
+def _spare_copies(model: ir.Model) -> None:
+    """Of widened weights, each a gigabyte for OLMoE. The results stay the same."""
+    for cast in nodes(model, "Cast"):
+        if made_by(dequantized := inputs(cast)[0], "DequantizeLinear"):  # in float32 already
+            cast.outputs[0].replace_all_uses_with(dequantized)
+    for product in nodes(model, "MatMul"):
+        transpose = inputs(product)[1].producer()
+        if transpose and transpose.op_type == "Transpose" and _swaps_last_axes(transpose):
+            product.replace_input_with(1, transpose.inputs[0])
+            product.domain, product.op_type = "com.microsoft", "FusedMatMul"
+            product.attributes.add(ir.AttrInt64("transB", 1))
+    model.opset_imports["com.microsoft"] = 1
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def _swaps_last_axes(transpose: ir.Node) -> bool:
+    return tuple(transpose.attributes["perm"].as_ints()) in ((1, 0), (0, 2, 1))

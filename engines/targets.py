@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moeforge.engines.errors import BuildError
 from moeforge.runtime.compatibility import installed
 from moeforge.runtime.gpu import find_gpu
-from moeforge.runtime.manifest import HALF_TYPES
+from moeforge.runtime.manifest import HALF_TYPES, LEAST_CAPABILITY
 
 EXPERT_BITS = {"int8": 8, "int4": 4}
 GPU_PRECISIONS = ("bf16", "fp16", "int8", "int4")
@@ -84,7 +84,7 @@ def extras() -> str:
 
 def _for_this_machine() -> Target:
     gpu = find_gpu()
-    if gpu is None or gpu.capability < 75:  # CUDA 13 has no support for older ones
+    if gpu is None or gpu.capability < LEAST_CAPABILITY["fp16"]:  # CUDA 13 has no support for older ones
         return TARGETS["cpu"]
     return TARGETS.get(f"sm{gpu.capability}", TARGETS["cuda"])
 

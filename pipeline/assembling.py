@@ -75,7 +75,8 @@ def assemble(source: Source, commissions: Sequence[Commission], progress: Progre
         if lowered := lowerings.get(lowering_key(job)):
             _share(lowered.files, lowered.folder, folder)
         else:
-            lowered = Lowered(folder, lower_for_target(traced.model.clone(), job), _hashes(folder, {}))
+            model = traced.model if commission is commissions[-1] else traced.model.clone()
+            lowered = Lowered(folder, lower_for_target(model, job), _hashes(folder, {}))
         lowerings[lowering_key(job)] = _finish(traced, lowered, commission, job)
 
 
@@ -109,8 +110,6 @@ def _finish(traced: Traced, lowered: Lowered, commission: Commission, job: Job) 
     workspace.publish()
     if failed.is_dir() and not foreign_files(failed):
         shutil.rmtree(failed)
-    if engine_runs and lowered.rehearsal:
-        return lowered
     return replace(lowered, folder=workspace.output, rehearsal=None if engine_runs else gate)
 
 

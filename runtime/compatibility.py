@@ -9,8 +9,7 @@ from rich.filesize import decimal
 from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.errors import BundleError
 from moeforge.runtime.gpu import Gpu, NoGpuError, require_gpu
-
-LEAST_BF16_CAPABILITY = 80
+from moeforge.runtime.manifest import LEAST_CAPABILITY
 
 
 def installed(library: str) -> str:
@@ -43,7 +42,7 @@ def gpu_for(bundle: Bundle) -> Gpu:
 
     fits = gpu.capability >= plan.gpu.capability if plan.backend == "cuda" else gpu.capability == plan.gpu.capability
     if not fits:
-        precision = recipe.precision if gpu.capability >= LEAST_BF16_CAPABILITY else None
+        precision = recipe.precision if gpu.capability >= LEAST_CAPABILITY["bf16"] else None
         raise BundleError(
             f"{bundle.folder} was built for sm{plan.gpu.capability}, and this {gpu.name} is sm{gpu.capability}. "
             f"Build for this GPU: {rebuild_command(bundle, 'auto', precision)}"

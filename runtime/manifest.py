@@ -10,6 +10,7 @@ from moeforge.runtime.errors import BundleError
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 HALF_TYPES = {"bf16": "BFLOAT16", "fp16": "FLOAT16"}  # as ONNX names them
+LEAST_CAPABILITY = {"bf16": 80, "fp16": 75}  # of a GPU that computes in them
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,15 @@ ONNX_TYPES = {"FLOAT": 1, "UINT8": 2, "INT8": 3, "INT64": 7, "FLOAT16": 10, "BFL
 
 
 class OrtProgram:
-    def __init__(self, session: ort.InferenceSession, device_type: str, weights: Mapping[str, Buffer]) -> None:
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        device_type: str,
+        weights: Mapping[str, Buffer],
+        options: ort.RunOptions | None = None,
+    ) -> None:
         """`weights` are for a graph that takes its weights as inputs."""
-        self._session = session
+        self._session, self._options = session, options
         self._device_type = device_type
         self._binding = session.io_binding()
         self._bound: dict[str, Buffer] = {}
@@ -21,7 +27,7 @@ class OrtProgram:
     def run(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
         self._bind(self._binding.bind_input, inputs)
         self._bind(self._binding.bind_output, outputs)
-        self._session.run_with_iobinding(self._binding)
+        self._session.run_with_iobinding(self._binding, self._options)
 
     def _bind(self, bind: Callable[..., None], buffers: Mapping[str, Buffer]) -> None:
         for name, buffer in buffers.items():

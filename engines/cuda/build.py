@@ -15,7 +15,6 @@ from moeforge.engines.targets import EXPERT_BITS
 from moeforge.engines.tensorrt.lower import spell_out
 from moeforge.runtime.manifest import Plan
 
-LEAST_CAPABILITY = {"bf16": 80, "fp16": 75}
 ATTENTION_CACHES = (3, 4)
 ATTENTION_FLOATS = (0, 1, 2, 7, 8)  # query, key, value, cos and sin
 
@@ -34,7 +33,7 @@ def build_cuda(model: ir.Model, job: Job) -> Plan:
     spell_out(model, "dense")  # for shapes that the kernels refuse: the sparse body's loop would run on the CPU
     ir.save(model, job.folder / GRAPH)
     chunk = min(CHUNK, context)
-    return Plan("cuda", chunk, GRAPH, notes=notes, gpu=plan_gpu(model, job, chunk, LEAST_CAPABILITY[job.half]))
+    return Plan("cuda", chunk, GRAPH, notes=notes, gpu=plan_gpu(model, job, chunk))
 
 
 def _narrow_fused_attention(model: ir.Model, half: ir.DataType) -> None:

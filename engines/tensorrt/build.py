@@ -36,7 +36,7 @@ def write_graphs(model: ir.Model, job: Job) -> Plan:
     store_weights(model, job)
     ir.save(engine_graph(model, "dense"), job.folder / PREFILL)
     ir.save(engine_graph(model, "sparse"), job.folder / DECODE)
-    return Plan(job.target.backend, chunk, PREFILL, DECODE, decode_rows, notes, plan_gpu(model, job, chunk, 0))
+    return Plan(job.target.backend, chunk, PREFILL, DECODE, decode_rows, notes, plan_gpu(model, job, chunk))
 
 
 def compile_engines(plan: Plan, job: Job) -> Plan:

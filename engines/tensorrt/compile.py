@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 # The range of each named axis: its least, its likeliest and its greatest size.
 Ranges = dict[str, tuple[int, int, int]]
 
@@ -35,23 +33,22 @@ def compile_engine(order: Order) -> None:
     rtx = order.library == "tensorrt-rtx"
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))  # read when Polygraphy is imported
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-    from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_bytes
+    from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_path
     from polygraphy.logger import G_LOGGER
 
     trt = importlib.import_module(order.library.replace("-", "_"))
     G_LOGGER.module_severity = G_LOGGER.VERBOSE  # the level at which TensorRT reports its memory use
     G_LOGGER.colors = False
 
-    model = ir.load(order.graph)
-    _allow_unfused_attention(model)
+    builder, network, parser = network_from_onnx_path(order.graph, strongly_typed=True)
+    _allow_unfused_attention(trt, network)
     shapes = [Profile() for _ in order.profiles]
     for shape, ranges in zip(shapes, order.profiles, strict=True):
-        for value in model.graph.inputs:
-            assert value.shape is not None
-            sizes = [(size,) * 3 if isinstance(size, int) else ranges[str(size)] for size in value.shape]
-            shape.add(value.name, *zip(*sizes, strict=True))
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            axes = enumerate(tensor.shape)
+            sizes = [ranges[tensor.get_dimension_name(axis)] if size < 0 else (size,) * 3 for axis, size in axes]
+            shape.add(tensor.name, *zip(*sizes, strict=True))
 
-    builder, network, parser = network_from_onnx_bytes(ir.to_proto(model).SerializeToString(), strongly_typed=True)
     settings = {"profiles": shapes, "progress_monitor": _progress_monitor(trt)}
     timings = None if rtx else order.timing_cache
     if timings:
@@ -65,15 +62,12 @@ def compile_engine(order: Order) -> None:
     Path(order.engine).write_bytes(engine)
 
 
-def _allow_unfused_attention(model: ir.Model) -> None:
-    """Set only here, because ONNX Runtime refuses the attribute and could not check the graph."""
-    cache = next(value for value in model.graph.inputs if value.name == "key_cache.0")
-    head_size = cache.shape[3] if cache.shape is not None else None
-    assert isinstance(head_size, int)
-    if not fuses_attention(head_size):
-        for node in model.graph:
-            if node.op_type == "Attention":
-                node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))
+def _allow_unfused_attention(trt: Any, network: Any) -> None:
+    """Set here and not in the graph, because ONNX Runtime refuses the attribute and could not check it."""
+    for layer in network:
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer  # how these bindings cast
+            layer.attention.decomposable = not fuses_attention(layer.get_input(1).shape[3])
 
 
 def _progress_monitor(trt: Any) -> object:

@@ -44,7 +44,6 @@ def test_the_builder_fuses_just_the_head_sizes_that_it_is_expected_to(head_size)
 
 def test_progress_is_passed_on_and_a_refusal_comes_back_with_its_reason(tmp_path):
     model = attention(64)
-    model.graph.inputs[1].name = "key_cache.0"
     ir.save(model, tmp_path / "fine.onnx")
     model.graph[0].op_type = "Unheard"
     ir.save(model, tmp_path / "broken.onnx")
