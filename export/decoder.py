@@ -165,10 +165,9 @@ class SparseMlp(nn.Module):
         evidence.router_logits.append(logits)
         weights, chosen = ops.top_k_route(logits, self.spec.top_k, self.spec.renormalize)
         y = ops.experts(tokens, weights, chosen, self.experts["gate_up_proj"], self.experts["down_proj"])
-        y = y.view_as(x)
         if self.spec.shared:
-            y = y + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
-        return y
+            y = y + self.shared_expert_gate(tokens).sigmoid() * self.shared_expert(x).view_as(tokens)
+        return y.view_as(x)
 
 
 def rotated(x: Tensor, positions: Positions, heads: int) -> Tensor:

@@ -51,10 +51,10 @@ def adopt_weights(
 def _by_packed_name(
     parameters: Iterable[tuple[str, nn.Parameter]],
 ) -> dict[str, list[tuple[str, nn.Parameter]]]:
-    """A bundle stores q, k and v as one matrix, and gate and up as another. Routers are never rounded."""
+    """A bundle stores q, k and v as one matrix, and gate and up as another. Routers and gates stay exact."""
     groups = defaultdict(list)
     for name, parameter in parameters:
-        if parameter.ndim > 1 and not re.search(r"\.(gate|router)\.weight", name):
+        if parameter.ndim > 1 and not re.search(r"(gate|router)\.weight", name):
             packed = re.sub(r"\b[qkv]_proj", "qkv_proj", re.sub(r"\b(gate|up)_proj", "gate_up_proj", name))
             groups[packed.replace("block_sparse_moe", "mlp")].append((name, parameter))
     return groups
