@@ -27,7 +27,7 @@ from moeforge.runtime.backend import Floats, Integers
 from moeforge.runtime.progress import Advance, Progress
 from moeforge.runtime.scoring import Scoring
 
-LOGIT_ROWS = 64  # positions whose logits are compared at once
+LOGIT_ROWS = 128  # positions whose logits are compared at once
 NO_TOKEN = -1  # follows the end of a passage
 
 Columns = dict[str, Tensor]

@@ -70,6 +70,10 @@ class Report:
     worst_tokens: list[WorstToken]
 
     @property
+    def title(self) -> str:
+        return f"{self.model}, {self.target}, {self.precision}"
+
+    @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
@@ -82,6 +86,22 @@ class Report:
         """By layer, the experts that no token chose: their weights were checked, but they never ran."""
         idle = {layer.layer: [expert for expert, load in enumerate(layer.load) if not load] for layer in self.routing}
         return {layer: experts for layer, experts in idle.items() if experts}
+
+    def figures(self) -> dict[str, str]:
+        """For people, by name."""
+        quality, (low, high) = self.quality, self.quality.mean_kl_interval
+        figures = {
+            "Positions": f"{len(self.kl)} in {len(self.passages)} passages",
+            "Mean KL": f"{quality.mean_kl:.3g} (95% interval {low:.3g} to {high:.3g})",
+            "Mean KL in prefill, in decode": f"{quality.prefill_kl:.3g}, {quality.decode_kl:.3g}",
+            "99th percentile of KL": f"{quality.p99_kl:.3g}",
+            "Top-1 agreement": f"{quality.top1_agreement:.1%}",
+            "Perplexity ratio": f"{quality.perplexity_ratio:.4f}",
+        }
+        if self.routing:
+            idle, experts = map(len, self.unreached_experts.values()), (len(layer.load) for layer in self.routing)
+            figures["Experts never chosen"] = f"{sum(idle)} of {sum(experts)}"
+        return figures
 
     def headline(self) -> dict[str, Any]:
         """What the manifest keeps."""
