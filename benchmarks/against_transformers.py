@@ -41,7 +41,7 @@ class Peer:
         output = self._model(torch.tensor([prompt]), logits_to_keep=1)
         start = time.perf_counter()
         for _ in range(steps):
-            output = self._model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+            output = self._model(output.logits.argmax(-1), cache=output.cache)
         return steps / (time.perf_counter() - start)
 
 

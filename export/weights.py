@@ -1,6 +1,6 @@
 """Finds each parameter of the decoder in a checkpoint, and checks that the two agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from moeforge.export.checkpoint import Checkpoint
 from moeforge.export.errors import CheckpointError
@@ -29,21 +29,20 @@ def _find(tensors: "_UnclaimedTensors", name: str, shape: Shape, qkv_widths: Seq
     return LazyWeight.of_matrices(lambda: (part.read() for part in parts), shape)
 
 
-def _parts(name: str, shape: Shape, qkv_widths: Sequence[int]) -> list[tuple[str, Shape]]:
+def _parts(name: str, shape: Shape, qkv_widths: Sequence[int]) -> Iterator[tuple[str, Shape]]:
     """The checkpoint's tensors that, laid end to end, make one parameter."""
     if len(shape) == 3:
         experts, projection = name.rsplit(".", 1)
-        return [
-            part
-            for expert in range(shape[0])
-            for part in _parts(f"{experts}.{expert}.{projection}.weight", shape[1:], qkv_widths)
-        ]
-    if "qkv_proj" in name:
-        widths = dict(zip("qkv", qkv_widths, strict=True))
-        return [(name.replace("qkv", part), (width, *shape[1:])) for part, width in widths.items()]
-    if "gate_up_proj" in name:
-        return [(name.replace("gate_up", part), (shape[0] // 2, shape[1])) for part in ("gate", "up")]
-    return [(name, shape)]
+        for expert in range(shape[0]):
+            yield from _parts(f"{experts}.{expert}.{projection}.weight", shape[1:], qkv_widths)
+    elif "qkv_proj" in name:
+        for part, width in zip("qkv", qkv_widths, strict=True):
+            yield name.replace("qkv", part), (width, *shape[1:])
+    elif "gate_up_proj" in name:
+        for part in ("gate", "up"):
+            yield name.replace("gate_up", part), (shape[0] // 2, shape[1])
+    else:
+        yield name, shape
 
 
 class _UnclaimedTensors:

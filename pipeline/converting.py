@@ -20,7 +20,7 @@ def convert(
 ) -> Path:
     if not Path(input_dir).is_dir():
         raise PipelineError(f"{input_dir} is not a folder. Name the folder of a Mistral-native checkpoint.")
-    with workspace_for(Path(output_dir)) as workspace:
+    with workspace_for(Path(output_dir), "conversion") as workspace:
         mistral.convert(
             Path(input_dir),
             workspace.staging,

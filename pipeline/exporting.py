@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from moeforge.export.save import write_weights
 from moeforge.export.trace import trace
+from moeforge.pipeline.building import MAX_CONTEXT
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import find_source
 from moeforge.pipeline.workspace import workspace_for
@@ -18,10 +19,10 @@ GRAPH = "model.onnx"
 def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, progress: Progress = no_progress) -> Path:
     """Writes model.onnx and its weights into the folder `output`, and returns the path of model.onnx."""
     source = find_source(model)
-    with workspace_for(Path(output)) as workspace:
+    with workspace_for(Path(output), "export") as workspace:
         checkpoint = open_source(source, workspace.scratch, progress)
         progress("Tracing")
-        traced = trace(checkpoint, checkpoint.architecture.spec.max_positions)
+        traced = trace(checkpoint, min(checkpoint.architecture.spec.max_positions, MAX_CONTEXT))
         write_weights(traced, workspace.staging / f"{GRAPH}.data", progress("Writing weights"))
         ir.save(traced, workspace.staging / GRAPH)
         workspace.publish()

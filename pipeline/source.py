@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
@@ -89,10 +89,16 @@ def weights_hash(source: Source, progress: Progress) -> str:
 
 
 def _hub_source(model: str, revision: str | None) -> Source:
-    found = hub.look_up(model, revision)
-    if isinstance(found, Path):
-        return Source(model, found.name, _folder_source(found).sizes, found)
-    return Source(model, found.commit, found.sizes, None)
+    try:
+        listing = hub.look_up(model, revision)
+    except hub.UnreachableError:
+        for folder in hub.earlier_downloads(model, revision):
+            source = replace(_folder_source(folder), model=model, revision=folder.name)
+            has_weights = source.is_native or layout.weight_entry(source.sizes)
+            if has_weights and source.sizes.keys() >= set(source.needed_files()):
+                return source
+        raise
+    return Source(model, listing.commit, listing.sizes, None)
 
 
 def _folder_source(folder: Path) -> Source:

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from moeforge.pipeline.errors import PipelineError
 
-# Lists the files that moeforge wrote in a folder, and so may replace.
+# Says what moeforge wrote in a folder. Only an output of the same kind may replace it, and only those files.
 RECEIPT = ".moeforge"
 # Left behind by file managers, and never anyone's work.
 LITTER = {".DS_Store", "Thumbs.db"}
@@ -23,6 +23,7 @@ class Workspace:
     """Hidden folders beside the output, so that publishing is a rename within one file system."""
 
     output: Path
+    kind: str
     root: Path
 
     @property
@@ -40,11 +41,11 @@ class Workspace:
     def publish(self, destination: Path | None = None) -> None:
         destination = destination or self.output
         names = sorted(file.name for file in self.staging.iterdir())
-        (self.staging / RECEIPT).write_text(json.dumps(names), "utf-8")
+        (self.staging / RECEIPT).write_text(json.dumps({self.kind: names}), "utf-8")
         for name in (*names, RECEIPT):
             with (self.staging / name).open("rb+") as file:
                 os.fsync(file.fileno())  # or a power cut could publish empty files
-        expect_replaceable(destination)
+        _expect_replaceable(destination, self.kind)
         if destination.exists():
             destination.rename(self.previous if destination == self.output else self.root / "discarded")
         self.staging.rename(destination)
@@ -58,14 +59,16 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def workspace_for(output: Path) -> Iterator[Workspace]:
+def workspace_for(output: Path, kind: str = "bundle") -> Iterator[Workspace]:
     """Waits for any other run that writes the same output."""
     output = output.resolve()
-    expect_replaceable(output)
-    if output == Path.cwd():
-        raise PipelineError("The output cannot be the current folder, since it is replaced whole. Name a new one.")
+    _expect_replaceable(output, kind)
+    if output == Path.cwd() or os.path.ismount(output):
+        raise PipelineError(
+            f"{output} is the current folder or a mount point, so it cannot be replaced. Name a new folder inside it."
+        )
     output.parent.mkdir(parents=True, exist_ok=True)
-    workspace = Workspace(output, output.with_name(f".{output.name}.moeforge-work"))
+    workspace = Workspace(output, kind, output.with_name(f".{output.name}.moeforge-work"))
     lock = output.with_name(f".{output.name}.moeforge-lock")
     with FileLock(lock):
         try:
@@ -79,21 +82,21 @@ def workspace_for(output: Path) -> Iterator[Workspace]:
                 lock.unlink()  # while it is held: a waiting run sees that, and takes a new one
 
 
-def expect_replaceable(folder: Path) -> None:
-    if strangers := foreign_files(folder):
+def _expect_replaceable(folder: Path, kind: str) -> None:
+    if strangers := foreign_files(folder, kind):
         raise PipelineError(
-            f"{folder} holds {strangers[0]}, which moeforge did not put there, so it is left alone. "
+            f"{folder} holds {strangers[0]}, which is no part of an earlier {kind}, so it is left alone. "
             "Name a new or empty folder."
         )
 
 
-def foreign_files(folder: Path) -> list[str]:
+def foreign_files(folder: Path, kind: str = "bundle") -> list[str]:
     if not folder.exists():
         return []
     if not folder.is_dir():
         raise PipelineError(f"{folder} is a file. Name a new or empty folder.")
     try:
-        ours = {RECEIPT, *json.loads((folder / RECEIPT).read_bytes())}
-    except (OSError, ValueError, TypeError):
+        ours = set(json.loads((folder / RECEIPT).read_bytes())[kind])
+    except (OSError, ValueError, TypeError, KeyError):
         ours = set()
-    return sorted({file.name for file in folder.iterdir()} - ours - LITTER)
+    return sorted({file.name for file in folder.iterdir()} - ours - {RECEIPT, *LITTER})

@@ -136,7 +136,7 @@ class Engine:
     def _tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self.context:
-                raise self._too_long(f"{len(prompt)} characters")
+                raise self._too_long(f"over {MAX_CHARACTERS_PER_TOKEN * self.context} characters")
             prompt = self._require_tokenizer().encode(prompt)
         try:
             tokens = [operator.index(token) for token in prompt]

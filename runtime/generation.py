@@ -45,12 +45,11 @@ class Generation(Request):
         self.tokens.append(token)
         self._ended = token in self._end_tokens
         piece = "" if self._ended else self._text.push(token)
-        finished = self._ended or self._text.stopped or len(self.tokens) - self._start == self._limit
-        if finished:
-            piece += self._text.flush()
-        if piece:
+        last = self._ended or self._text.stopped or len(self.tokens) - self._start == self._limit
+        if piece := piece + (self._text.flush() if last else ""):
             self.pieces.append(piece)
-        self.finished = finished
+        if last:
+            self.finished = True  # only now: another thread may be waiting to read the pieces
 
     def completion(self) -> Completion:
         stopped = self._ended or self._text.stopped

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeforge.runtime.backend import Floats
-from moeforge.runtime.errors import RequestError
+from moeforge.runtime.errors import BundleError, RequestError
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,17 @@ class Sampling:
             raise RequestError(f"seed must be 0 or more, not {self.seed}.")
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
+        likeliest = int(logits.argmax())  # or the first NaN
+        if not math.isfinite(logits[likeliest]):
+            raise BundleError("The engine's logits are not finite. Build it at a precision with a wider range.")
         if self.temperature == 0:
-            return int(logits.argmax())
+            return likeliest
         # Both filters become a threshold on the logits, so that no indices need sorting.
         if self.top_k is not None and self.top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
         else:
             tokens = np.arange(len(logits))
-        weights = np.exp((logits[tokens] - logits.max()).astype(np.float64) / self.temperature)
+        weights = np.exp((logits[tokens] - logits[likeliest]).astype(np.float64) / self.temperature)
         if self.top_p < 1:
             descending = np.sort(weights)[::-1]
             mass = descending.cumsum()

@@ -26,10 +26,10 @@ def test_a_build_ends_with_its_figures_and_a_command_that_works(moeforge, tmp_pa
 
 
 def test_run_takes_its_prompt_from_an_option_or_standard_input(olmoe, engine, moeforge, monkeypatch):
-    expected = engine.generate(["abc"], max_new_tokens=9, temperature=1, seed=4)[0].text + "\n"
+    expected = engine.generate(["a\nb"], max_new_tokens=9, temperature=1, seed=4)[0].text + "\n"
     options = ["--max-new-tokens", 9, "--temperature", 1, "--seed", 4]
-    assert moeforge("run", olmoe.bundle, "--prompt", "abc", *options).stdout == expected
-    monkeypatch.setattr(sys, "stdin", io.StringIO("abc"))
+    assert moeforge("run", olmoe.bundle, "--prompt", "a\nb", *options).stdout == expected
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("a\r\nb".encode("utf-8-sig"))))
     assert moeforge("run", olmoe.bundle, *options).stdout == expected
 
 
@@ -39,7 +39,7 @@ def test_a_chat_on_a_terminal_remembers_its_turns(olmoe, engine, moeforge, monke
         messages.append({"role": "user", "content": question})
         answer = engine.generate([engine.chat_prompt(messages)], max_new_tokens=6)[0].text
         messages.append({"role": "assistant", "content": answer})
-    terminal = io.StringIO("Hello\n\nAnd then?\n")
+    terminal = io.TextIOWrapper(io.BytesIO(b"Hello\n\nAnd then?\n"))
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
 
@@ -83,7 +83,7 @@ def test_convert_takes_the_flags_of_transformers_script(moeforge, tmp_path):
         (["build", "{source}", "--target", "sm0"], '"sm0"'),
         (["build", "{source}", "--target", "cpu", "--precision", "bf16"], 'no precision "bf16"'),
         (["build", "{source}", "--max-batch", "0"], "--max-batch must be"),
-        (["build", "{source}", "--target", "cpu", "--output", "{source}"], "moeforge did not put there"),
+        (["build", "{source}", "--target", "cpu", "--output", "{source}"], "no part of an earlier bundle"),
         (["run", "{source}", "--prompt", "a"], "is not a bundle"),
         (["run", "{bundle}", "--prompt", "a" * 700], "701 tokens, but this bundle's context holds 640"),
         (["gate", "{bundle}", "--text", "missing.txt"], "missing.txt"),

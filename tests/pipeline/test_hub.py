@@ -103,9 +103,12 @@ def test_a_mistyped_id_gets_one_message(hub):
     assert "no such model" in message
 
 
-def test_an_unreachable_hub_gets_one_message(hub):
+def test_an_unreachable_hub_gets_one_message_even_if_the_config_was_downloaded(hub, olmoe):
+    hub.files = {file.name: file.read_bytes() for file in olmoe.source.iterdir()}
+    assert hub.moeforge("inspect", "owner/model").returncode == 0
+    assert hub.asked_for == {"config.json"}
     hub.close()
-    result = hub.moeforge("build", "granite")
+    result = hub.moeforge("build", "owner/model")
     (message,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert "Check the connection" in message

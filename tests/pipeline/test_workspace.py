@@ -36,6 +36,14 @@ def test_a_folder_with_a_users_file_is_left_alone(ours_first, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
+def test_a_bundle_does_not_replace_a_converted_checkpoint(tmp_path):
+    with workspace_for(tmp_path / "out", "conversion") as workspace:
+        (workspace.staging / "config.json").write_text("{}")
+        workspace.publish()
+    with pytest.raises(PipelineError, match="no part of an earlier bundle"):
+        publish(tmp_path / "out", "new")
+
+
 def test_a_file_saved_there_during_the_work_is_not_lost(tmp_path):
     publish(tmp_path / "out", "old")
     with workspace_for(tmp_path / "out") as workspace:

@@ -101,7 +101,7 @@ def test_a_chat_prompt_has_transformers_ids(engine):
     ("prompts", "options", "message"),
     [
         ([[1] * 641], {}, "641 tokens, but this bundle's context holds 640"),
-        (["x" * 10**7], {}, "10000000 characters"),
+        (["x" * 10**7], {}, "over 163840 characters"),
         ([[]], {}, "empty"),
         ([[300]], {}, "outside the vocabulary"),
         ([[-1]], {}, "outside the vocabulary"),

@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from moeforge.runtime import BundleError
 from moeforge.runtime.sampling import Sampling
 
 DRAWS = 6000
@@ -29,3 +30,8 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(temperat
 def test_the_smallest_temperature_and_top_p_pick_the_likeliest_token():
     logits, random = np.array([1, 30, 29], np.float32), np.random.default_rng(0)
     assert Sampling(1e-30).choose(logits, random) == Sampling(1.0, top_p=1e-30).choose(logits, random) == 1
+
+
+def test_logits_that_overflowed_raise_instead_of_giving_a_token():
+    with pytest.raises(BundleError, match="not finite"):
+        Sampling().choose(np.array([1, np.nan, 2], np.float32), np.random.default_rng(0))
