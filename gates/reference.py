@@ -58,6 +58,7 @@ class Reference:
         for index, layer in enumerate(self._layers):
             self.model.model.layers = self._layers
             self._load(lambda name: f"layers.{index}." in name, layer)  # noqa: B023
+            self._widen(layer)
             yield layer, self._function(layer, [calls[index] for calls in self._calls])
             layer.to_empty(device="meta")
 
@@ -96,36 +97,39 @@ class Reference:
 
     def _load_ends(self) -> None:
         body, head = self.model.model, self.model.lm_head
-        self._load(lambda name: "layers." not in name, body.norm)
+        ends = nn.ModuleList([body.embed_tokens, body.norm, head])
+        self._load(lambda name: "layers." not in name, ends)
         if self.model.config.tie_word_embeddings:
             stored = head if body.embed_tokens.weight.is_meta else body.embed_tokens
             head.weight = body.embed_tokens.weight = stored.weight
-        self._expect_loaded(nn.ModuleList([body.embed_tokens, head]))
+        self._widen(ends)
 
     def _load(self, wanted: Callable[[str], bool], module: nn.Module) -> None:
         """Through transformers' own loader, so that the reference shares no tensor naming with export/."""
         tensors = {name: stored.mapped for name, stored in self._checkpoint.tensors.items() if wanted(name)}
+        # The loader copies separate experts twice to join them, so they are widened only afterwards.
+        if len(stored_types := {tensor.dtype for tensor in tensors.values()}) == 1:
+            module.to(*stored_types)
         renames: Any = get_model_conversion_mapping(self.model)
-        settings = LoadStateDictConfig(
-            dtype=torch.float32,
-            device_map={"": self.device},
-            weight_mapping=renames,
-        )
+        settings = LoadStateDictConfig(dtype=torch.float32, device_map={"": self.device}, weight_mapping=renames)
         hook = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
         try:
             convert_and_load_state_dict_in_model(self.model, tensors, settings)
         finally:
             set_tqdm_hook(hook)
-        self._expect_loaded(module)
 
-    def _expect_loaded(self, module: nn.Module) -> None:
+    def _widen(self, module: nn.Module) -> None:
+        """Copies even what is float32 already: the gate overwrites it, and it may be a view of the checkpoint."""
         wanted = set(module.parameters())
         for name, parameter in self.model.named_parameters():
-            if parameter.is_meta and parameter in wanted:
+            if parameter not in wanted:
+                continue
+            if parameter.is_meta:
                 raise GateInputError(
                     f"{self._checkpoint.folder}: transformers finds no {name} of the shape that the config implies. "
                     "Check that the config and the weights belong together."
                 )
+            parameter.data = parameter.data.to(torch.float32, copy=True)
 
 
 class _StandIn(nn.Module):

@@ -46,6 +46,14 @@ def test_its_figures_are_those_of_a_plain_comparison(olmoe, quantized, text):
     assert [sum(layer.load) for layer in report.routing] == [3 * len(tokens)] * 2
 
 
+def test_a_text_measured_in_groups_gives_the_figures_of_one_pass(quantized, tmp_path, monkeypatch):
+    text = tmp_path / "lines.jsonl"
+    text.write_text("".join(json.dumps({"text": f"{TEXT} {number}"}) + "\n" for number in range(4)))
+    whole = gate(quantized["int4"], text=text)
+    monkeypatch.setattr("moeforge.gates.gate.GROUP_POSITIONS", 100)
+    assert gate(quantized["int4"], text=text).quality.mean_kl == pytest.approx(whole.quality.mean_kl, rel=0.02)
+
+
 def swap_experts(model):
     experts = model.model.layers[1].mlp.experts
     experts.down_proj[[0, 1]] = experts.down_proj[[1, 0]]
