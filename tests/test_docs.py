@@ -1,0 +1,39 @@
+"""The manual's examples, run on a tiny model."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from moeforge.gates.budget import DEFAULT_BUDGETS, LIMITS, read_budget
+from moeforge.pipeline import export
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(page, language="python"):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
+
+
+def test_the_python_example_runs(olmoe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example("docs/run.md").replace('"granite"', repr(str(olmoe.source))), names)
+    assert names["logits"].shape == (3, 300)
+
+
+def test_the_onnx_example_gives_the_engines_logits(olmoe, engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    export(olmoe.source, "onnx")
+    names = {}
+    exec(example("docs/onnx.md"), names)
+    assert names["logits"][0, 0] == pytest.approx(engine.logits([46, 290, 18])[2], abs=1e-4)
+
+
+def test_the_budgets_in_the_manual_are_the_real_ones(tmp_path):
+    (tmp_path / "gate.toml").write_text(example("docs/gate.md", "toml"))
+    assert read_budget(tmp_path / "gate.toml", "int8").max_mean_kl == 0.008
+    page = (ROOT / "docs/gate.md").read_text("utf-8")
+    for precision, budget in DEFAULT_BUDGETS.items():
+        row = re.search(rf"^\| `{precision}` \|(.*)\|$", page, re.MULTILINE)[1]
+        assert list(map(float, row.split("|"))) == [getattr(budget, limit) for limit in LIMITS]
