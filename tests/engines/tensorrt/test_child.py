@@ -1,9 +1,7 @@
-import json
 import os
 import signal
 import subprocess
 import sys
-from dataclasses import asdict
 
 import onnx_ir as ir
 import psutil
@@ -60,17 +58,23 @@ def test_progress_is_passed_on_and_a_refusal_comes_back_with_its_reason(tmp_path
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="holds the compiler up with a named pipe")
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 def test_the_compiler_ends_with_its_parent(tmp_path, ending):
-    os.mkfifo(graph := tmp_path / "endless.onnx")
+    order = order_for(tmp_path / "graph.onnx")
+    ir.save(attention(64), order.graph)
+    os.mkfifo(order.engine)  # which nobody reads, so the compiler never finishes
     script = f"""
-import json, signal, sys
+import signal
 from moeforge.engines.tensorrt.child import Order, compile_in_child
 signal.signal(signal.SIGINT, signal.default_int_handler)
-compile_in_child(Order(**json.loads({json.dumps(asdict(order_for(graph)))!r})), print)
+compile_in_child({order!r}, print)
 """
-    parent = psutil.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL)
-    with graph.open("wb"):  # returns once the compiler is reading, and leaves it waiting for more
-        (compiler,) = parent.children()
-        parent.send_signal(getattr(signal, ending))
-        parent.wait(10)
-        psutil.wait_procs([compiler], timeout=2)
-        assert not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE
+    parent = psutil.Popen([sys.executable, "-u", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert parent.stdout.readline()  # of progress
+    (compiler,) = parent.children()
+
+    parent.send_signal(getattr(signal, ending))
+    parent.communicate(timeout=10)
+
+    for survivor in psutil.wait_procs([compiler], timeout=2)[1]:
+        status = survivor.status()
+        survivor.kill()
+        assert status == psutil.STATUS_ZOMBIE  # where no init process collects orphans
