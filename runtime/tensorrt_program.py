@@ -1,8 +1,8 @@
 """Runs a bundle's engines on TensorRT-RTX or on mainline TensorRT."""
 
-import importlib
 import weakref
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ GREATEST = 2  # of a profile's least, likeliest and greatest shapes
 def load_tensorrt_programs(bundle: Bundle, gpu: Gpu, device: CudaDevice) -> dict[str, "TensorRtProgram"]:
     """The engines share one copy of the weights and, since they never run together, one scratch buffer."""
     plan = bundle.manifest.plan
-    trt = importlib.import_module(plan.backend.replace("-", "_"))
+    trt = import_module(plan.backend.replace("-", "_"))
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
     engines = {}
     for graph in plan.graphs:

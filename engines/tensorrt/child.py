@@ -27,8 +27,8 @@ def compile_in_child(order: Order, advance: Advance) -> int:
         assert child.stdout is not None
         print(json.dumps(asdict(order)), file=child.stdin, flush=True)  # it stays open: the child ends when it closes
         for line in child.stdout:
-            if line.startswith(PROGRESS):
-                advance(*map(int, line.split()[1:3]))
+            if steps := re.fullmatch(rf"{PROGRESS}(\d+) (\d+)\n", line):
+                advance(*map(int, steps.groups()))
             else:
                 log.append(line.strip())
         child.wait()

@@ -1,5 +1,7 @@
 """Through the real TensorRT-RTX builder. The graphs that it compiled then run on the CPU; the engines do not run."""
 
+from itertools import cycle
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -28,10 +30,10 @@ def assert_matches(bundle, model, lengths=(40, 33, 36, 30), prefilled=26):
         np.testing.assert_allclose(logits, reference_logits(model, tokens), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_compiles_and_its_graphs_match_transformers(family, tmp_path):
+@pytest.mark.parametrize(("family", "target"), list(zip(FAMILIES, cycle(["sm89", "sm86", "sm120", "sm121"]))))
+def test_every_family_compiles_and_its_graphs_match_transformers(family, target, tmp_path):
     model = exact_model(family)
-    bundle = built(model, tmp_path, "sm89")
+    bundle = built(model, tmp_path, target)
     assert sorted(file.name for file in bundle.folder.glob("*.engine")) == ["decode.engine", "prefill.engine"]
     assert bundle.manifest.plan.notes == []
     assert_matches(bundle, model)
