@@ -55,7 +55,7 @@ def run_gate(subject: Subject, criteria: Criteria, engine_ran: bool, progress: P
         checks.append(check_routing(measured, spec))
     if (tokenizer := load_tokenizer(subject.checkpoint.folder, architecture.config)) is not None:
         checks.append(check_tokenizer(subject.engine.tokenizer, tokenizer, [*probe_texts(), *(criteria.texts or ())]))
-    checks.append(check_quality(quality, criteria.budget, spec.vocabulary))
+    checks.append(check_quality(quality, criteria.budget, spec.vocabulary, len(measured.kl)))
     if criteria.baseline:
         checks.append(check_baseline(measured.kl, criteria.baseline.kl))
 

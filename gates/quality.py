@@ -17,6 +17,7 @@ LEAST_REGRESSION = 1e-6  # in mean KL; two processors' float32 sums differ by le
 
 # A model predicts its text if its loss is under this share of a uniform guess's.
 TRAINED_LOSS_SHARE = 0.75
+LEAST_POSITIONS = 100  # with fewer, a handful of near-ties can break a budget by chance
 
 
 def summarize(measured: Measurements, passages: Sequence[Passage]) -> Quality:
@@ -39,9 +40,11 @@ def summarize(measured: Measurements, passages: Sequence[Passage]) -> Quality:
         )
 
 
-def check_quality(quality: Quality, budget: Budget, vocabulary: int) -> Check:
+def check_quality(quality: Quality, budget: Budget, vocabulary: int, positions: int) -> Check:
     if not np.isfinite([quality.mean_kl, quality.perplexity_ratio]).all():
         return Check("quality", False, "The logits hold NaN or infinity.")
+    if not budget.set_by_user and positions < LEAST_POSITIONS:
+        return Check("quality", True, f"Measured but not judged: the text has under {LEAST_POSITIONS} tokens.")
     if not budget.set_by_user and quality.source_perplexity > vocabulary**TRAINED_LOSS_SHARE:
         # Random weights are far more chaotic than trained ones, and have no quality to lose.
         detail = (

@@ -20,12 +20,14 @@ GOOD = Quality(0.005, [0.004, 0.006], 0.05, 0.97, 1.002, 12.0, 0.005, 0.005)
         ({"perplexity_ratio": 1.3}, "perplexity"),
     ],
 )
-def test_the_default_budget_binds_a_trained_model_and_not_a_random_one(change, named):
+def test_the_default_budget_binds_only_a_trained_model_on_enough_text(change, named):
     budget, worse = DEFAULT_BUDGETS["int8"], replace(GOOD, **change)
-    assert check_quality(GOOD, budget, 50_000).passed
-    assert f"Over budget: {named}" in check_quality(worse, budget, 50_000).detail
-    assert not check_quality(worse, budget, 50_000).passed
-    assert check_quality(replace(worse, source_perplexity=60_000), budget, 50_000).passed
+    assert check_quality(GOOD, budget, 50_000, 2000).passed
+    assert f"Over budget: {named}" in check_quality(worse, budget, 50_000, 2000).detail
+    assert not check_quality(worse, budget, 50_000, 2000).passed
+    assert check_quality(replace(worse, source_perplexity=60_000), budget, 50_000, 2000).passed
+    assert check_quality(worse, budget, 50_000, 20).passed
+    assert not check_quality(worse, replace(budget, set_by_user=True), 50_000, 20).passed
 
 
 def test_the_paired_test_tells_half_as_much_divergence_again_from_fresh_noise():
