@@ -8,6 +8,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from moeforge.engines.cpu.experts import kernel_attributes, kernel_matrices
 from moeforge.engines.cpu.weight_format import add_quantized
 from moeforge.engines.graph_edits import add_node, initializer, inputs, integers, nodes, producer, replace, width
+from moeforge.engines.narrow import narrow_weight
 
 LEAST_WIDTH, WIDTH_MULTIPLE = 16, 8
 QUANTIZED_WIDTH_MULTIPLE = 64  # the tile in which QMoE interleaves its codes
@@ -44,7 +45,8 @@ def _fuse(model: ir.Model, node: ir.Node, bits: int | None, half: ir.DataType) -
         if bits:  # the kernel takes scales only in its input's type
             operands += [*add_quantized(model, name, matrix, bits, BLOCK, to_torch_dtype(half)), None]  # no bias
         else:
-            operands += [initializer(model, name, matrix.astype(to_torch_dtype(half))), None]
+            narrow_weight(weight := initializer(model, name, matrix), half)
+            operands += [weight, None]
     if bits:  # by default it would take these codes for ones that are already interleaved
         attributes |= {"expert_weight_bits": bits, "block_size": BLOCK, "weights_prepacked": 0}
 

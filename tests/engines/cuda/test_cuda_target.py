@@ -31,6 +31,7 @@ def test_the_fused_graph_matches_transformers(family, tmp_path):
     assert operators(bundle.folder / "model.onnx")["MoE"] == bundle.manifest.dimensions.sparse_layers
     (attention, _) = kernels(bundle, "GroupQueryAttention")
     assert {value.dtype.name for value in attention.inputs if value} == {"BFLOAT16", "INT32"}
+    assert all(value.dtype.name == "BFLOAT16" for node in kernels(bundle, "MoE") for value in node.inputs if value)
 
 
 @pytest.mark.parametrize(("precision", "most"), [("int8", 0.007), ("int4", 0.11)])
