@@ -11,6 +11,7 @@ from moeforge.export.spec import DecoderSpec
 
 FLOAT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 GATE_BYTES = 10**9  # logits and activations
+LOADED_SHARE = 1.25  # the CPU's kernels repack the weights, and add a sum for each block
 SCALE_BYTES_PER_WEIGHT = 4 / max(BLOCK_SIZES)
 
 
@@ -62,9 +63,9 @@ def running_bytes(census: Census, precision: str, backend: str, context: int) ->
 
 
 def building_bytes(census: Census, precision: str, backend: str) -> int:
-    """RAM at the gate: one layer and the embeddings of the float32 reference, beside a CPU engine."""
+    """RAM at the gate, which holds a CPU engine and then one layer and the embeddings of the float32 reference."""
     reference = 4 * (2 * census.largest_layer + 3 * census.embeddings)  # loading a layer copies it once
     # A float32 engine's experts stay mapped from their file, which the system can drop and read again.
     mapped = 4 * census.experts if precision == "fp32" else 0
-    engine = weight_bytes(census, precision) - mapped if backend == "cpu" else 0
-    return GATE_BYTES + reference + engine
+    engine = round(LOADED_SHARE * (weight_bytes(census, precision) - mapped)) if backend == "cpu" else 0
+    return GATE_BYTES + max(reference, engine)

@@ -101,10 +101,10 @@ def _expect_buildable(target: Target) -> None:
         if tuple(map(int, re.findall(r"\d+", installed("tensorrt")))) < LEAST_MAINLINE:
             raise BuildError(
                 f"Target {target.name} needs TensorRT 10.15 or later, and this machine has {installed('tensorrt')}. "
-                "Install it with `pip install 'moeforge[tensorrt]'`, or use `--target cuda`."
+                "Install it with `pip install 'tensorrt>=10.15'`, or use `--target cuda`."
             )
     if target.backend == "tensorrt-rtx" and installed(target.backend) == "none":
         raise BuildError(
-            f"Target {target.name} needs TensorRT-RTX. Install it with `pip install 'moeforge[tensorrt-rtx]'` "
+            f"Target {target.name} needs TensorRT-RTX. Install it with `pip install tensorrt-rtx` "
             "(Linux and Windows only), or use `--target cpu`."
         )

@@ -33,7 +33,7 @@ class Criteria:
 
 
 def run_gate(subject: Subject, criteria: Criteria, engine_ran: bool, progress: Progress) -> Report:
-    """`engine_ran` is false if `subject.engine` only rehearses a GPU engine's graph, which is slow."""
+    """Closes the engine. `engine_ran` is false if `subject.engine` only rehearses a GPU engine's graph, which is slow."""
     manifest = subject.engine.bundle.manifest
     architecture = subject.checkpoint.architecture
     spec = architecture.spec
@@ -46,7 +46,9 @@ def run_gate(subject: Subject, criteria: Criteria, engine_ran: bool, progress: P
             "Use the same --text, tokenizer, context and kind of target, or record a new baseline."
         )
 
-    results = [measure(subject, group, progress) for group in groups(passages, GROUP_POSITIONS)]
+    results = [
+        measure(subject, group, group[-1] is passages[-1], progress) for group in groups(passages, GROUP_POSITIONS)
+    ]
     measured = Measurements.joined([measurements for measurements, _ in results])
     quality = summarize(measured, passages)
 

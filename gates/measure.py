@@ -66,11 +66,14 @@ class Measurements:
 
 @torch.no_grad()
 def measure(
-    subject: Subject, passages: Sequence[Passage], progress: Progress
+    subject: Subject, passages: Sequence[Passage], last: bool, progress: Progress
 ) -> tuple[Measurements, list[WeightError]]:
+    """After the `last` passages the engine is closed, so that the reference can have its memory."""
+    seen = _run_engine(subject.engine, passages, progress("Running the engine"))
+    if last:
+        subject.engine.close()
     tokens = [passage.tokens for passage in passages]
     reference = Reference(subject.checkpoint, tokens)
-    seen = _run_engine(subject.engine, passages, progress("Running the engine"))
     seen = {name: tensor.to(reference.device) for name, tensor in seen.items()}
 
     cached = subject.cache.load(tokens)

@@ -16,7 +16,10 @@ from moeforge.runtime.tokenizer import Tokenizer
 # first, so that rows move and are used again.
 DECODED = (24, 10, 32, 17)
 RANDOM_LENGTHS = (96, 61, 130, 45, 80)
-BRIEF_LENGTHS, BRIEF_DECODED = (72, 29, 40), (4, 2, 3)
+BRIEF_LENGTHS, BRIEF_DECODED = (
+    (576, 29, 40),
+    (4, 2, 3),
+)  # the first crosses a chunk, and gives KL's tail enough positions
 PAST_BOUNDARY = 64  # tokens beyond a chunk or a window
 MAX_POSITIONS = 250_000
 
@@ -31,7 +34,7 @@ class Passage:
 
 
 def choose_passages(engine: Engine, spec: DecoderSpec, texts: Sequence[Text] | None, brief: bool) -> list[Passage]:
-    """From the user's texts, else the probe, else random tokens. `brief` takes a few short ones."""
+    """From the user's texts, else the probe, else random tokens. `brief` takes only the first few."""
     windows = [layer.window for layer in spec.layers if layer.window and layer.window < engine.context]
     longest = min(engine.context, max([engine.bundle.manifest.plan.chunk, *windows]) + PAST_BOUNDARY)
     named = _probe(engine, spec.vocabulary) if texts is None else _user_text(engine, texts, spec.vocabulary)

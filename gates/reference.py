@@ -16,6 +16,8 @@ from moeforge.export.checkpoint import Checkpoint
 from moeforge.export.probes import probe_directions
 from moeforge.gates.errors import GateInputError
 
+WORKING_BYTES = 4 * 10**9  # logits and activations
+
 # A layer as a function of the residual stream [N, D]. Also gives the probes after attention and MLP, [N, 2, R].
 LayerFunction = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -24,7 +26,7 @@ class Reference:
     """Runs passages laid end to end: N is the number of their tokens together."""
 
     def __init__(self, checkpoint: Checkpoint, passages: Sequence[Sequence[int]]) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = _device(checkpoint)
         self._checkpoint = checkpoint
         config = deepcopy(checkpoint.architecture.config)
         config.output_router_logits = config.output_attentions = config.output_hidden_states = False
@@ -109,7 +111,7 @@ class Reference:
         tensors = {name: stored.mapped for name, stored in self._checkpoint.tensors.items() if wanted(name)}
         # The loader copies separate experts twice to join them, so they are widened only afterwards.
         if len(stored_types := {tensor.dtype for tensor in tensors.values()}) == 1:
-            module.to(*stored_types)
+            module.to(stored_types.pop())
         renames: Any = get_model_conversion_mapping(self.model)
         settings = LoadStateDictConfig(dtype=torch.float32, device_map={"": self.device}, weight_mapping=renames)
         hook = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
@@ -130,6 +132,16 @@ class Reference:
                     "Check that the config and the weights belong together."
                 )
             parameter.data = parameter.data.to(torch.float32, copy=True)
+
+
+def _device(checkpoint: Checkpoint) -> torch.device:
+    """A GPU, if one has room to spare: an engine may be holding most of it."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    spec = checkpoint.architecture.spec
+    layer = sum(tensor.mapped.numel() for tensor in checkpoint.tensors.values()) // len(spec.layers)
+    needed = 4 * (2 * layer + 3 * spec.vocabulary * spec.hidden) + WORKING_BYTES
+    return torch.device("cuda" if torch.cuda.mem_get_info()[0] > needed else "cpu")
 
 
 class _StandIn(nn.Module):

@@ -4,17 +4,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from moeforge.pipeline.building import build
+    from moeforge.pipeline.building import build, build_all
     from moeforge.pipeline.converting import convert
     from moeforge.pipeline.errors import GateError
     from moeforge.pipeline.exporting import export
     from moeforge.pipeline.gating import gate
 
-__all__ = ["GateError", "build", "convert", "export", "gate"]
+__all__ = ["GateError", "build", "build_all", "convert", "export", "gate"]
 
 _HOMES = {
     "GateError": "errors",
     "build": "building",
+    "build_all": "building",
     "convert": "converting",
     "export": "exporting",
     "gate": "gating",

@@ -26,7 +26,7 @@ from moeforge.pipeline.opening import architecture_of, open_source
 from moeforge.pipeline.resources import expect_room
 from moeforge.pipeline.source import Source, weights_hash
 from moeforge.pipeline.workspace import foreign_files
-from moeforge.runtime import Engine, RequestError
+from moeforge.runtime import BundleError, Engine, RequestError
 from moeforge.runtime.bundle import Bundle, hash_file
 from moeforge.runtime.manifest import MANIFEST, Dimensions, Manifest, Origin, Plan
 from moeforge.runtime.progress import Progress
@@ -118,17 +118,19 @@ def _gate(
 ) -> dict[str, Any]:
     """Returns the manifest's record of a pass."""
     engine, engine_runs = load_for_gate(bundle, progress)
+    sample = _sample(engine) if engine_runs else None
+    if bundle.manifest.plan.gpu:
+        progress("Recording outputs for the check at first load")
+        passages = choose_passages(engine, checkpoint.architecture.spec, texts=None, brief=True)
+        record_expected(engine, passages[0].tokens, bundle.folder)
+
     source_hash = bundle.manifest.origin.weights_hash
     report = gate_engine(engine, engine_runs, checkpoint, source_hash, Criteria(commission.budget), progress)
     if not report.passed:
         write_reports(report, bundle.folder)
         commission.workspace.publish(failed)
         raise GateError(report, failed)
-    if bundle.manifest.plan.gpu:
-        progress("Recording outputs for the check at first load")
-        passages = choose_passages(engine, checkpoint.architecture.spec, texts=None, brief=True)
-        record_expected(engine, passages[0].tokens, bundle.folder)
-    return report.headline() | {"budget": asdict(commission.budget), "sample": _sample(engine) if engine_runs else None}
+    return report.headline() | {"budget": asdict(commission.budget), "sample": sample}
 
 
 def _hashes(folder: Path, known: Mapping[str, str]) -> dict[str, str]:
@@ -170,6 +172,6 @@ def _write_tokenizer(tokenizer: TokenizersBackend, folder: Path) -> dict[str, st
 def _sample(engine: Engine) -> dict[str, str] | None:
     try:
         (completion,) = engine.generate([SAMPLE_PROMPT], max_new_tokens=SAMPLE_TOKENS)
-    except RequestError:  # no tokenizer, or a context too short for the prompt
+    except (RequestError, BundleError):  # no tokenizer, too short a context, or NaN, which the gate explains
         return None
     return {"prompt": SAMPLE_PROMPT, "text": completion.text}

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that --help is instant and `run` loads no torch."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -172,6 +173,8 @@ def convert(
 
 def main() -> None:
     """Exits with 1 if a gate failed, and with 2 on bad input or a missing requirement."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal's encoding cannot
     try:
         app()
     except Exception as error:

@@ -10,7 +10,7 @@ from moeforge.runtime.errors import BundleError
 PROVIDER = "CUDAExecutionProvider"
 # ONNX Runtime puts shape arithmetic on the CPU on purpose, so its own ban on that provider is too strict.
 HEAVY_OPERATORS = {"MatMul", "FusedMatMul", "Gemm", "MoE", "QMoE", "GroupQueryAttention", "Attention", "TensorScatter"}
-CURE = "Install its libraries with `pip install 'moeforge[cuda]'`, or build with `--target auto`."
+CURE = "Install its libraries with `pip install 'onnxruntime-gpu[cuda,cudnn]'`, or build with `--target auto`."
 
 
 def open_cuda_session(graph: Path, stream: int) -> ort.InferenceSession:

@@ -42,7 +42,7 @@ class Engine:
         self.tokenizer = load_tokenizer(bundle)
         self.context = bundle.manifest.dimensions.context
         self.rows = backend.rows
-        self._scheduler = Scheduler(backend, bundle.manifest.plan.chunk)
+        self._scheduler: Scheduler | None = Scheduler(backend, bundle.manifest.plan.chunk)
         self._stepping = threading.Lock()
 
     @classmethod
@@ -87,15 +87,24 @@ class Engine:
         """Yields after each step until the requests have finished. Closing it early cancels them."""
         try:
             for request in requests:
-                self._scheduler.submit(request)
+                self._open_scheduler().submit(request)
             for request in requests:
                 while not request.finished:
                     with self._stepping:
-                        self._scheduler.step()
+                        self._open_scheduler().step()
                     yield
         finally:
             for request in requests:
                 request.finished = True
+
+    def close(self) -> None:
+        """Frees the weights and the cache now. Otherwise they go with the engine."""
+        self._scheduler = None
+
+    def _open_scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            raise RequestError("This engine is closed. Load it again.")
+        return self._scheduler
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
         sent = 0

@@ -26,6 +26,8 @@ ROUTER_WEIGHTS_INPUT = 14
 
 def fuse_experts(model: ir.Model, bits: int | None) -> list[str]:
     notes = set()
+    if bits == 4 and not any(nodes(model, "Experts")):
+        notes.add("This is the same as int8: only experts get 4 bits, and the model has none.")
     for node in nodes(model, "Experts"):
         x, weights, _, gate_up, down = inputs(node)
         route = producer(weights)

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moeforge.runtime import BundleError, Engine, RequestError
+from moeforge.runtime.backends import load_backend
+from moeforge.runtime.bundle import open_bundle
 from tests.bundles import forced_logits
 from tests.tiny_models import random_tokens, reference_logits, tiny_tokenizer
 
@@ -84,6 +87,20 @@ def test_threads_share_an_engine(engine):
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda prompt: engine.generate([prompt], max_new_tokens=20)[0], prompts))
     assert answers == engine.generate(prompts, max_new_tokens=20)
+
+
+def test_a_closed_engine_has_let_go_of_its_backend(olmoe):
+    bundle = open_bundle(olmoe.bundle)
+    backend = load_backend(bundle, max_rows=1, threads=1)
+    engine, alive = Engine(bundle, backend), weakref.ref(backend)
+    del backend
+    engine.generate(["abc"], max_new_tokens=2)
+
+    engine.close()
+
+    assert alive() is None
+    with pytest.raises(RequestError, match="closed"):
+        engine.generate(["abc"])
 
 
 def test_a_completion_ends_when_the_context_is_full(engine):
