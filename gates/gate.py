@@ -33,7 +33,7 @@ class Criteria:
 
 
 def run_gate(subject: Subject, criteria: Criteria, engine_ran: bool, progress: Progress) -> Report:
-    """Closes the engine. `engine_ran` is false if `subject.engine` only rehearses a GPU engine's graph, which is slow."""
+    """Closes the engine. `engine_ran` is false if it only rehearses a GPU engine's graph, which is slow."""
     manifest = subject.engine.bundle.manifest
     architecture = subject.checkpoint.architecture
     spec = architecture.spec

@@ -38,13 +38,14 @@ ARITHMETIC: dict[str, tuple[Rounding, Rounding]] = {
 class Imitation(TorchFunctionMode):
     """Works on torch's functions, not on modules, so it needs to know nothing of any family."""
 
-    def __init__(self, arithmetic: str, chosen: Tensor | None = None) -> None:
-        """`chosen` [N, K] replaces the router's choice. The model's own code still weighs those experts."""
+    def __init__(self, arithmetic: str, engine_logits: Tensor | None = None) -> None:
+        """The engine's router logits [N, E] pick the experts. The model's own code says how many, and weighs them."""
         super().__init__()
         self._round_input, self._round_output = ARITHMETIC[arithmetic]
-        self.chosen = chosen
+        self._engine_logits = engine_logits
         self._product: Tensor | None = None
         self.router_logits: Tensor | None = None
+        self.chosen: Tensor | None = None
 
     def __torch_function__(
         self,
@@ -56,7 +57,8 @@ class Imitation(TorchFunctionMode):
         if func is functional.linear:
             self._product = self._round_output(func(self._round_input(args[0]), *args[1:], **kwargs or {}))
             return self._product
-        if func in (torch.topk, Tensor.topk) and self.chosen is not None:
+        if func in (torch.topk, Tensor.topk) and self._engine_logits is not None:
             self.router_logits = self._product
+            _, self.chosen = func(self._engine_logits, *args[1:], **kwargs or {})
             return args[0].gather(-1, self.chosen), self.chosen
         return func(*args, **kwargs or {})

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from moeforge.engines.unpack import StoredWeight
 from moeforge.export.checkpoint import Checkpoint
-from moeforge.export.spec import SparseSpec
+from moeforge.export.spec import DecoderSpec, SparseSpec
 from moeforge.gates.imitation import Imitation
 from moeforge.gates.passages import Passage
 from moeforge.gates.reference import Reference
@@ -84,19 +84,19 @@ def measure(
 
     # Each layer is loaded once: the source passes through it, and then its weights become the bundle's.
     advance = progress("Running the reference")
-    choices = _engine_choices(subject, seen)
-    probes = seen["probes"].view(len(twin), len(choices), 2, -1)
+    routers = _router_logits(subject.checkpoint.architecture.spec, seen)
+    probes = seen["probes"].view(len(twin), len(routers), 2, -1)
     by_layer: list[Columns] = []
     for index, (layer, run) in enumerate(reference.layers()):
         if cached is None:
             source, _ = run(source)
         weight_errors += adopt_weights(layer.named_parameters(f"layers.{index}"), subject.weights)
-        with Imitation("exact", choices[index]) as exact:
+        with Imitation("exact", routers[index]) as exact:
             twin, twin_probes = run(twin)
-        with Imitation(subject.arithmetic, choices[index]) as rounded:
+        with Imitation(subject.arithmetic, routers[index]) as rounded:
             noisy, noisy_probes = run(noisy)
         by_layer.append(_distances(probes[:, index], twin_probes, noisy_probes) | _routing(exact, rounded))
-        advance(index + 1, len(choices))
+        advance(index + 1, len(routers))
     if cached is None:
         subject.cache.save(tokens, source)
 
@@ -126,14 +126,10 @@ def _run_engine(engine: Engine, passages: Sequence[Passage], advance: Advance) -
     return _joined([{name: torch.from_numpy(array) for name, array in s.outputs.items()} for s in scorings], 0)
 
 
-def _engine_choices(subject: Subject, seen: Columns) -> list[Tensor | None]:
-    """For each layer, the experts [N, K] that the engine's router logits select."""
-    spec = subject.checkpoint.architecture.spec
-    routers = iter(seen["router_logits"].chunk(len(spec.sparse_layers), dim=1) if spec.sparse_layers else ())
-    return [
-        next(routers).topk(layer.mlp.top_k).indices if isinstance(layer.mlp, SparseSpec) else None
-        for layer in spec.layers
-    ]
+def _router_logits(spec: DecoderSpec, seen: Columns) -> list[Tensor | None]:
+    """The engine's for each layer, [N, E]."""
+    sparse = iter(seen["router_logits"].chunk(len(spec.sparse_layers), dim=1) if spec.sparse_layers else ())
+    return [next(sparse) if isinstance(layer.mlp, SparseSpec) else None for layer in spec.layers]
 
 
 def _distances(engine: Tensor, twin: Tensor, noisy: Tensor) -> Columns:
@@ -146,7 +142,7 @@ def _routing(exact: Imitation, rounded: Imitation) -> Columns:
     chosen, logits = exact.chosen, exact.router_logits
     if chosen is None:
         return {}
-    assert logits is not None, "transformers' router no longer calls topk"
+    assert logits is not None
     assert rounded.router_logits is not None
     best_left_out = logits.scatter(1, chosen, -torch.inf).amax(1, keepdim=True)
     return {

@@ -37,9 +37,8 @@ def pad_head(model: ir.Model) -> None:
     head.replace_all_uses_with(initializer(model, f"{head.name}.padded{padding}", padded))
 
     append_node(logits, "Slice", integers(product, 0), integers(product, rows), integers(product, -1))
-    logits.shape = product.outputs[0].shape = inputs(product)[1].shape = (
-        None  # they are now wider than the trace recorded
-    )
+    # These are now wider than the trace recorded.
+    logits.shape = product.outputs[0].shape = inputs(product)[1].shape = None
 
 
 def untie_lookup(model: ir.Model) -> None:

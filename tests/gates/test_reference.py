@@ -29,7 +29,7 @@ def test_imposed_experts_are_weighed_by_the_models_own_router():
     probabilities = (x[0, 0] @ block.gate.weight.T).softmax(-1)
     unlikeliest = probabilities.argsort()[:3]
 
-    with Imitation("exact", unlikeliest.unsqueeze(0)):
+    with Imitation("exact", -probabilities.unsqueeze(0)):
         mixed = block(x)
 
     expected = torch.zeros(64)
