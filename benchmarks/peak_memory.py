@@ -56,8 +56,8 @@ def main(command: list[str]) -> int:
 
     ends = [*(stage.start for stage in stages[1:]), time.perf_counter()]
     for stage, end in zip(stages, ends, strict=True):
-        print(f"{stage.name:<24}{end - stage.start:7.1f} s{stage.peak / 1e9:7.2f} GB")
-    print(f"{'In all':<24}{ends[-1] - stages[0].start:7.1f} s{max(stage.peak for stage in stages) / 1e9:7.2f} GB")
+        print(f"{stage.name:<48}{end - stage.start:7.1f} s{stage.peak / 1e9:7.2f} GB")
+    print(f"{'In all':<48}{ends[-1] - stages[0].start:7.1f} s{max(stage.peak for stage in stages) / 1e9:7.2f} GB")
     return child.returncode
 
 

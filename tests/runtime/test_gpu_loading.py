@@ -143,7 +143,7 @@ def test_the_stored_outputs_are_transformers_own_and_bfloat16_arithmetic_would_p
 
 @without_gpu
 def test_a_cuda_provider_that_cannot_start_is_an_error_and_not_a_run_on_the_cpu(olmoe):
-    with pytest.raises(BundleError, match=r"moeforge\[cuda\]"):
+    with pytest.raises(BundleError, match="CUDA provider did not start"):
         open_cuda_session(olmoe.bundle / "model.onnx", stream=1)
 
 
