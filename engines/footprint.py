@@ -11,6 +11,7 @@ from moeforge.export.spec import DecoderSpec
 
 FLOAT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 GATE_BYTES = 10**9  # logits and activations
+GPU_WORKING_BYTES = 5 * 10**8  # engines, buffers and a chunk's activations
 LOADED_SHARE = 1.25  # the CPU's kernels repack the weights, and add a sum for each block
 SCALE_BYTES_PER_WEIGHT = 4 / max(BLOCK_SIZES)
 
@@ -57,9 +58,13 @@ def weight_bytes(census: Census, precision: str, backend: str = "cpu") -> int:
 
 
 def running_bytes(census: Census, precision: str, backend: str, context: int) -> int:
-    """The weights and one full row of the cache, in the memory of the device that runs them."""
-    cache = census.cache_per_position * context * (4 if backend == "cpu" else 2)
-    return weight_bytes(census, precision, backend) + cache
+    """With one full row of the cache, in the memory of the device that runs the engine."""
+    weights, cache = weight_bytes(census, precision, backend), census.cache_per_position * context
+    quantized = precision in EXPERT_BITS
+    if backend == "cpu":
+        return round(weights * (LOADED_SHARE if quantized else 1)) + 4 * cache
+    widened_in_prefill = 2 * census.largest_layer if quantized else 0
+    return weights + 2 * cache + widened_in_prefill + GPU_WORKING_BYTES
 
 
 def building_bytes(census: Census, precision: str, backend: str) -> int:
