@@ -68,5 +68,5 @@ def test_mainline_tensorrt_must_be_new_enough(plug_in, monkeypatch, version, eno
     if enough:
         assert targets.find_targets("auto,h100") == [targets.TARGETS["sm90"]]
     else:
-        with pytest.raises(BuildError, match="pip install .tensorrt>=10"):
+        with pytest.raises(BuildError, match="pip install 'tensorrt>=10"):
             targets.find_targets("auto")
