@@ -1,7 +1,7 @@
 """Keeps the untouched model's final residual stream between gates."""
 
+import contextlib
 import json
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -11,6 +11,8 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+
+from moeforge.runtime.caches import keep
 
 ENTRIES_KEPT = 64
 
@@ -29,15 +31,10 @@ class ReferenceCache:
             return None
 
     def save(self, passages: Sequence[Sequence[int]], residual: Tensor) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            partial = self.folder / f"{uuid.uuid4()}.partial"
-            partial.write_bytes(save({"residual": residual.cpu().contiguous()}))
-            partial.replace(self._file(passages))
+        keep(self._file(passages), save({"residual": residual.cpu().contiguous()}))
+        with contextlib.suppress(OSError):
             for old in sorted(self.folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-ENTRIES_KEPT]:
                 old.unlink()
-        except OSError:
-            return
 
     def _file(self, passages: Sequence[Sequence[int]]) -> Path:
         key = json.dumps([self.weights_hash, version("transformers"), passages])

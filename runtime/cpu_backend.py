@@ -1,9 +1,8 @@
-"""Runs a bundle's graphs on ONNX Runtime's CPU provider."""
+"""Runs a bundle's graph on ONNX Runtime's CPU provider."""
 
 import math
 import mmap
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +17,10 @@ CACHE_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class CpuBackend:
-    def __init__(
-        self,
-        manifest: Manifest,
-        sessions: Mapping[str, ort.InferenceSession],
-        max_rows: int,
-        weights: Mapping[str, ort.OrtValue] | None = None,
-    ) -> None:
-        """`weights` are for graphs that take theirs as inputs."""
+    def __init__(self, manifest: Manifest, session: ort.InferenceSession, max_rows: int) -> None:
         self._manifest = manifest
-        self._sessions = sessions
-        self._weights = weights or {}
-        self._bindings: dict[tuple[str, int, int, bool], ort.IOBinding] = {}
+        self._session = session
+        self._bindings: dict[tuple[int, int, bool], ort.IOBinding] = {}
 
         size = manifest.dimensions
         row_shape = (size.kv_heads, size.context, size.head_size)
@@ -42,11 +33,10 @@ class CpuBackend:
         self._cache = np.frombuffer(memory, np.float32).reshape(2 * size.layers, self.rows, *row_shape)
 
     def run(self, step: Step) -> dict[str, Floats]:
-        rows, tokens = step.input_ids.shape
-        graph = self._manifest.plan.graph_for(rows, tokens)
-        key = (graph, step.first_row, rows, step.detailed)
+        rows = len(step.input_ids)
+        key = (step.first_row, rows, step.detailed)
         if key not in self._bindings:
-            self._bindings[key] = self._bind_state(graph, slice(step.first_row, step.first_row + rows))
+            self._bindings[key] = self._bind_cache(slice(step.first_row, step.first_row + rows))
         binding = self._bindings[key]
 
         inputs = step.inputs()
@@ -56,7 +46,7 @@ class CpuBackend:
         outputs = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
         for name, output in outputs.items():
             binding.bind_output(name, "cpu", 0, np.float32, output.shape, output.ctypes.data)
-        self._sessions[graph].run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding)
         return outputs
 
     def move_row(self, source: int, destination: int, length: int) -> None:
@@ -66,21 +56,19 @@ class CpuBackend:
     def clear_row(self, row: int, length: int) -> None:
         self._cache[:, row, :, :length] = 0
 
-    def _bind_state(self, graph: str, rows: slice) -> ort.IOBinding:
+    def _bind_cache(self, rows: slice) -> ort.IOBinding:
         """Binds each cache as both input and output, which makes the kernels update it in place."""
-        binding = self._sessions[graph].io_binding()
+        binding = self._session.io_binding()
         for name, cache in zip(cache_names(self._manifest.dimensions.layers), self._cache[:, rows], strict=True):
             memory = ("cpu", 0, np.float32, cache.shape, cache.ctypes.data)
             binding.bind_input(name, *memory)
             binding.bind_output(f"updated_{name}", *memory)
-        for name, weight in self._weights.items():
-            binding.bind_ortvalue_input(name, weight)
         return binding
 
 
 def load_cpu_backend(bundle: Bundle, max_rows: int, threads: int | None) -> CpuBackend:
-    graph = bundle.manifest.plan.graph
-    return CpuBackend(bundle.manifest, {graph: open_session(bundle.folder / graph, session_options(threads))}, max_rows)
+    session = open_session(bundle.folder / bundle.manifest.plan.graph, session_options(threads))
+    return CpuBackend(bundle.manifest, session, max_rows)
 
 
 def default_threads() -> int:

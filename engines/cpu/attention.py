@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from moeforge.engines.graph_edits import add_node, inputs, made_by, nodes, producer, replace, width
+from moeforge.engines.graph_edits import add_node, inputs, integers, made_by, nodes, producer, replace, width
 
 HEAD_MULTIPLE = 8
 ROTARY_HEAD_MULTIPLE = 16  # otherwise the kernel loads, and fails at its first run
@@ -22,8 +22,7 @@ def fuse_attention(model: ir.Model, context: int) -> list[str]:
 def _lengths(attention: ir.Node) -> list[ir.Value]:
     """The kernel's terms: each row's last position, and the length of the longest row."""
     (positions,) = add_node(attention, "Cast", [attention.inputs[3]], to=ir.DataType.INT32)
-    (token_axis,) = add_node(attention, "Constant", [], value_ints=[1])
-    (last,) = add_node(attention, "ReduceMax", [positions, token_axis], keepdims=0)
+    (last,) = add_node(attention, "ReduceMax", [positions, integers(attention, 1)], keepdims=0)
     (furthest,) = add_node(attention, "ReduceMax", [last], keepdims=0)
     (one,) = add_node(attention, "Constant", [], value=ir.tensor(1, ir.DataType.INT32))
     return [last, *add_node(attention, "Add", [furthest, one])]

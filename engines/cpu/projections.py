@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from moeforge.engines.cpu.weight_format import INT8_ACTIVATIONS, add_quantized
-from moeforge.engines.graph_edits import add_node, inputs, lazy_weight, projections, replace
+from moeforge.engines.graph_edits import add_node, inputs, integers, lazy_weight, projections, replace
 from moeforge.engines.quantize import BLOCK_SIZES, block_size
 
 BITS = 8  # at int4 too: these weights are few, and far more sensitive than the experts'
@@ -46,7 +46,7 @@ def quantize_embeddings(model: ir.Model) -> None:
     (its_scales,) = add_node(lookup, "Gather", [scales, ids])
     (floats,) = add_node(lookup, "Cast", [its_codes], to=ir.DataType.FLOAT)
     (steps,) = add_node(lookup, "Sub", [floats, *add_node(lookup, "Constant", [], value_float=2.0 ** (BITS - 1))])
-    (column,) = add_node(lookup, "Unsqueeze", [its_scales, *add_node(lookup, "Constant", [], value_ints=[-1])])
+    (column,) = add_node(lookup, "Unsqueeze", [its_scales, integers(lookup, -1)])
     (blocks,) = add_node(lookup, "Mul", [steps, column])
-    (rows,) = add_node(lookup, "Reshape", [blocks, *add_node(lookup, "Constant", [], value_ints=[0, 0, -1])])
+    (rows,) = add_node(lookup, "Reshape", [blocks, integers(lookup, 0, 0, -1)])
     replace(lookup.outputs[0], rows)
