@@ -8,7 +8,7 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-FOLDERS := engines export gates pipeline runtime
+FOLDERS := engines export gates pipeline runtime serving triton_ops
 
 # Values reach the shell as environment variables, so spaces and quotes in a path stay text.
 export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT

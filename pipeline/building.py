@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     precision: str | None  # default: the target's own
     max_context: int  # default 4096
     max_batch: int  # default 16
+    experts: str  # "standard", the default, or "plugin"
     budget: str | os.PathLike[str] | None
     progress: Progress
 
@@ -49,12 +50,13 @@ def build_all(
     precision: str | None = None,
     max_context: int = 4096,
     max_batch: int = 16,
+    experts: str = "standard",
     budget: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> list[Path]:
     """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
     recipes = {
-        chosen: Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen))
+        chosen: Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen), experts)
         for chosen in find_targets(target)
     }
     if not 2 <= max_context <= MAX_CONTEXT:

@@ -34,6 +34,9 @@ def build(
     precision: Annotated[str | None, Option(help="fp32, bf16, fp16, int8 or int4.", show_default="by target")] = None,
     max_context: Annotated[int, Option(help="The most tokens in one sequence.")] = 4096,
     max_batch: Annotated[int, Option(help="The most sequences at once.")] = 16,
+    experts: Annotated[
+        Literal["standard", "plugin"], Option(help="plugin: our sparse kernels inside mainline TensorRT.")
+    ] = "standard",
     budget: BudgetFile = None,
     quiet: Annotated[bool, Option("--quiet", help="Print only the bundle's folder.")] = False,
 ) -> None:
@@ -48,6 +51,7 @@ def build(
             precision=precision,
             max_context=max_context,
             max_batch=max_batch,
+            experts=experts,
             budget=budget,
             progress=progress,
         )

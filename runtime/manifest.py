@@ -34,6 +34,7 @@ class Recipe:
     max_context: int
     max_batch: int
     versions: dict[str, str]
+    experts: str = "standard"  # or "plugin"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The GPU kernels behind the custom ops."""
