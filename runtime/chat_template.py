@@ -25,11 +25,11 @@ class ChatTemplate:
         except TemplateError as error:
             raise RequestError(f"The model's chat template is invalid: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The conversation, up to where the assistant's next turn begins."""
+    def render(self, messages: Sequence[Mapping[str, str]], next_turn: bool = True) -> str:
+        """The conversation and, with `next_turn`, the opening of the assistant's."""
         try:
-            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
-        except (TemplateError, TypeError) as error:
+            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=next_turn)
+        except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The model's chat template refused these messages: {error}") from error
 
 

@@ -3,17 +3,18 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 from moeforge.runtime.backend import Backend, Floats
 from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
-from moeforge.runtime.errors import RequestError
+from moeforge.runtime.errors import ContextError, RequestError
 from moeforge.runtime.generation import Completion, Generation
-from moeforge.runtime.sampling import Sampling
-from moeforge.runtime.scheduler import Request, Scheduler
+from moeforge.runtime.request import Request
+from moeforge.runtime.sampling import Sampler, Sampling
+from moeforge.runtime.scheduler import Scheduler
 from moeforge.runtime.scoring import Scoring
 from moeforge.runtime.text_stream import TextStream
 from moeforge.runtime.tokenizer import Tokenizer, load_tokenizer
@@ -22,6 +23,8 @@ Prompt = str | Sequence[int]
 
 # Far above any real text, so that a huge prompt is refused without the cost of tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
+# The prompt tokens that a CPU computes while other callers wait. A GPU takes a whole chunk in less time.
+CPU_TURN = 64
 
 
 class Settings(TypedDict, total=False):
@@ -32,6 +35,10 @@ class Settings(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str]
     ignore_eos: bool
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    reuse_prefix: bool  # default True
 
 
 class Engine:
@@ -42,7 +49,8 @@ class Engine:
         self.tokenizer = load_tokenizer(bundle)
         self.context = bundle.manifest.dimensions.context
         self.rows = backend.rows
-        self._scheduler: Scheduler | None = Scheduler(backend, bundle.manifest.plan.chunk)
+        plan = bundle.manifest.plan
+        self._scheduler: Scheduler | None = Scheduler(backend, plan.chunk, plan.chunk if plan.gpu else CPU_TURN)
         self._stepping = threading.Lock()
 
     @classmethod
@@ -67,11 +75,11 @@ class Engine:
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Iterator[str]:
         """Yields the completion's text in pieces of whole characters."""
         self._require_tokenizer()
-        return self._pieces(self.prepare(prompt, **settings))
+        return (piece for piece in self._pieces(self.prepare(prompt, **settings)) if piece)
 
     def logits(self, prompt: Prompt) -> Floats:
         """The logits after each token of the prompt, [tokens, vocabulary]."""
-        tokens = self._tokens(prompt)
+        tokens = self.tokens(prompt)
         scoring = Scoring(tokens, prefilled=len(tokens))
         for _ in self.run([scoring]):
             pass
@@ -81,21 +89,36 @@ class Engine:
         """The prompt for the assistant's next turn. Each message has a "role" and a "content"."""
         if not messages or not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
             raise RequestError('A chat needs one or more messages, each with a "role" and a "content".')
+        self._expect_characters(sum(len(str(value)) for message in messages for value in message.values()))
         return self._require_tokenizer().encode_chat(messages)
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
         """Yields after each step until the requests have finished. Closing it early cancels them."""
         try:
-            for request in requests:
-                self._open_scheduler().submit(request)
+            self.submit(requests)
             for request in requests:
                 while not request.finished:
-                    with self._stepping:
-                        self._open_scheduler().step()
+                    self.step()
                     yield
+                if request.error:
+                    raise request.error
         finally:
             for request in requests:
                 request.finished = True
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Adds one caller's requests to the batch. They advance whenever any thread calls `step`."""
+        self._open_scheduler().submit(requests)
+
+    def step(self) -> bool:
+        """Returns whether there was anything to compute."""
+        with self._stepping:
+            return self._open_scheduler().step()
+
+    @property
+    def rows_in_use(self) -> int:
+        """A finished request's row counts until the next step."""
+        return self._open_scheduler().rows_in_use
 
     def close(self) -> None:
         """Frees the weights and the cache now. Otherwise they go with the engine."""
@@ -124,9 +147,18 @@ class Engine:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        reuse_prefix: bool = True,
+        logprobs: int | None = None,
+        score_prompt: bool = False,
     ) -> Generation:
-        """A checked request for `run`."""
-        tokens = self._tokens(prompt)
+        """A checked request for `run`.
+
+        With `logprobs`, it scores each new token and that many of the likeliest; with `score_prompt`, the prompt too.
+        """
+        tokens = self.tokens(prompt)
         stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise RequestError("A stop string must not be empty.")
@@ -134,18 +166,23 @@ class Engine:
             self._require_tokenizer()
         if operator.index(max_new_tokens) < 0:
             raise RequestError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+        self.expect_known(logit_bias or ())
+        sampling = Sampling(temperature, top_k, top_p, seed, presence_penalty, frequency_penalty, logit_bias or {})
         return Generation(
             tokens,
             limit=min(max_new_tokens, self.context - len(tokens) + 1),  # the last token needs no cache slot
-            sampling=Sampling(temperature, top_k, top_p, seed),
+            sampler=Sampler(sampling),
             end_tokens=() if ignore_eos else self.bundle.manifest.end_tokens,
             text=TextStream(self.tokenizer.decode if self.tokenizer else lambda _: "", tokens, stops),
+            logprobs=logprobs,
+            score_prompt=score_prompt,
+            reuse_prefix=reuse_prefix,
         )
 
-    def _tokens(self, prompt: Prompt) -> list[int]:
+    def tokens(self, prompt: Prompt) -> list[int]:
+        """A prompt's token ids, which are checked against the vocabulary and the context."""
         if isinstance(prompt, str):
-            if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self.context:
-                raise self._too_long(f"over {MAX_CHARACTERS_PER_TOKEN * self.context} characters")
+            self._expect_characters(len(prompt))
             prompt = self._require_tokenizer().encode(prompt)
         try:
             tokens = [operator.index(token) for token in prompt]
@@ -155,13 +192,20 @@ class Engine:
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(tokens) > self.context:
             raise self._too_long(f"{len(tokens)} tokens")
+        self.expect_known(tokens)
+        return tokens
+
+    def expect_known(self, tokens: Iterable[int]) -> None:
         vocabulary = self.bundle.manifest.dimensions.vocabulary
         if outside := [token for token in tokens if not 0 <= token < vocabulary]:
             raise RequestError(f"Token id {outside[0]} is outside the vocabulary (0 to {vocabulary - 1}).")
-        return tokens
 
-    def _too_long(self, length: str) -> RequestError:
-        return RequestError(
+    def _expect_characters(self, count: int) -> None:
+        if count > MAX_CHARACTERS_PER_TOKEN * self.context:
+            raise self._too_long(f"over {MAX_CHARACTERS_PER_TOKEN * self.context} characters")
+
+    def _too_long(self, length: str) -> ContextError:
+        return ContextError(
             f"The prompt has {length}, but this bundle's context holds {self.context} tokens. "
             "Shorten it, or build with a larger --max-context."
         )

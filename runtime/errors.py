@@ -7,3 +7,7 @@ class BundleError(ValueError):
 
 class RequestError(ValueError):
     """A prompt or a generation setting is invalid."""
+
+
+class ContextError(RequestError):
+    """A prompt does not fit the bundle's context."""

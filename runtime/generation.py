@@ -1,56 +1,81 @@
 """A request that samples its own continuation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from moeforge.runtime.backend import Floats
-from moeforge.runtime.sampling import Sampling
-from moeforge.runtime.scheduler import Request
+from moeforge.runtime.logprobs import Score, score, score_known
+from moeforge.runtime.request import Request
+from moeforge.runtime.sampling import Sampler
 from moeforge.runtime.text_stream import TextStream
+
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class Completion:
     text: str  # without the stop string or end token; empty if the bundle has no tokenizer
     token_ids: list[int]  # the new ones, up to and including the one that ended it
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
 
 
 class Generation(Request):
+    """Other threads may read it as it grows: its lists only get longer, and `pieces` is the last to."""
+
     def __init__(
         self,
         prompt: Sequence[int],
+        *,
         limit: int,
-        sampling: Sampling,
+        sampler: Sampler,
         end_tokens: Collection[int],
         text: TextStream,
+        logprobs: int | None,
+        score_prompt: bool,
+        reuse_prefix: bool,
     ) -> None:
-        super().__init__(prompt)
-        self.pieces: list[str] = []
-        self.finished = limit == 0
-        self._start = len(prompt)
+        super().__init__(prompt, shares_prefix=reuse_prefix and not score_prompt)
+        self.finished = limit == 0 and not score_prompt
+        self.logprobs = logprobs  # how many of the likeliest tokens each score names; None for no scores
+        self.prompt_scores: list[Score] = []  # from the prompt's second token on
+        # For each new token:
+        self.scores: list[Score] = []
+        self.offsets: list[int] = []  # where in the text it begins
+        self.pieces: list[str] = []  # the text that it made certain, which may be none
         self._limit = limit
-        self._sampling = sampling
-        # Each request has a generator of its own, so that its tokens do not depend on the rest of the batch.
-        self._random = np.random.default_rng(sampling.seed)
+        self._sampler = sampler
         self._end_tokens = end_tokens
         self._text = text
+        self._score_prompt = score_prompt
         self._ended = False
 
+    @property
+    def detailed(self) -> bool:
+        return self._score_prompt and self.cached < self.prompt_length
+
+    def record(self, outputs: Mapping[str, Floats]) -> None:
+        self.prompt_scores += score_known(outputs["logits"], self.tokens, self.cached, self.logprobs or 0)
+
     def advance(self, logits: Floats) -> None:
-        token = self._sampling.choose(logits, self._random)
+        if self._limit == 0:
+            self.finished = True
+            return
+        token = self._sampler.next_token(logits)
         self.tokens.append(token)
+        if self.logprobs is not None:
+            self.scores.append(score(logits, token, self.logprobs))
+        self.offsets.append(self._text.length)
         self._ended = token in self._end_tokens
         piece = "" if self._ended else self._text.push(token)
-        last = self._ended or self._text.stopped or len(self.tokens) - self._start == self._limit
-        if piece := piece + (self._text.flush() if last else ""):
-            self.pieces.append(piece)
+        last = self._ended or self._text.stopped or len(self.tokens) - self.prompt_length == self._limit
+        self.pieces.append(piece + self._text.flush() if last else piece)
         if last:
             self.finished = True  # only now: another thread may be waiting to read the pieces
 
+    @property
+    def finish_reason(self) -> FinishReason:
+        return "stop" if self._ended or self._text.stopped else "length"
+
     def completion(self) -> Completion:
-        stopped = self._ended or self._text.stopped
-        return Completion("".join(self.pieces), self.tokens[self._start :], "stop" if stopped else "length")
+        return Completion("".join(self.pieces), self.tokens[self.prompt_length :], self.finish_reason)

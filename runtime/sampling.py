@@ -1,12 +1,17 @@
 """Chooses the next token from logits."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.errors import BundleError, RequestError
+
+BLOCK = 512  # tokens
+LEAST_TEMPERATURE = 1e-20  # keeps the division within float32
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,10 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
+    # A `Sampler` applies these first. The penalties count the completion's own tokens, not the prompt's.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -27,22 +36,73 @@ class Sampling:
             raise RequestError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.seed is not None and self.seed < 0:
             raise RequestError(f"seed must be 0 or more, not {self.seed}.")
+        if not all(map(math.isfinite, (self.presence_penalty, self.frequency_penalty, *self.logit_bias.values()))):
+            raise RequestError("Penalties and the values of logit_bias must be finite numbers.")
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        likeliest = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(logits[likeliest]):
-            raise BundleError("The engine's logits are not finite. Build it at a precision with a wider range.")
+        best = likeliest(logits)
         if self.temperature == 0:
-            return likeliest
-        # Both filters become a threshold on the logits, so that no indices need sorting.
-        if self.top_k is not None and self.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-        else:
-            tokens = np.arange(len(logits))
-        weights = np.exp((logits[tokens] - logits[likeliest]).astype(np.float64) / self.temperature)
-        if self.top_p < 1:
-            descending = np.sort(weights)[::-1]
-            mass = descending.cumsum()
-            weights[weights < descending[mass.searchsorted(self.top_p * mass[-1])]] = 0
-        mass = weights.cumsum()
-        return int(tokens[mass.searchsorted(random.random() * mass[-1], side="right")])
+            return best
+        if self.top_k is None or self.top_k >= len(logits):
+            return self._choose_among(logits - logits[best], random)
+        tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+        return int(tokens[self._choose_among(logits[tokens] - logits[best], random)])
+
+    def _choose_among(self, gaps: Floats, random: np.random.Generator) -> int:
+        """Top-p without a sort, which would take a tenth of a step: draws until a token lies inside the nucleus.
+
+        A token is inside if the likelier ones weigh less than top_p. If it is not, only those can be.
+        """
+        gaps *= 1 / max(self.temperature, LEAST_TEMPERATURE)
+        weights = np.exp(gaps, out=gaps)
+        blocks = _running_block_sums(weights)
+        nucleus = self.top_p * blocks[-1]
+        while True:
+            token = _draw(weights, blocks, random)
+            if self.top_p == 1 or weights[token] == 1:
+                return token
+            weights *= weights > weights[token]
+            blocks = _running_block_sums(weights)
+            if blocks[-1] < nucleus:
+                return token
+
+
+class Sampler:
+    """One completion's state. It has a generator of its own, so its tokens do not depend on the rest of the batch."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(sampling.seed)
+        self._adjusts = bool(sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty)
+        self._offsets: Floats | None = None  # [vocabulary], from the first token on
+        self._seen: set[int] = set()
+
+    def next_token(self, logits: Floats) -> int:
+        sampling = self._sampling
+        if not self._adjusts:
+            return sampling.choose(logits, self._random)
+        if self._offsets is None:
+            self._offsets = np.zeros_like(logits)
+            self._offsets[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        token = sampling.choose(logits + self._offsets, self._random)
+        self._offsets[token] -= sampling.frequency_penalty + sampling.presence_penalty * (token not in self._seen)
+        self._seen.add(token)
+        return token
+
+
+def likeliest(logits: Floats) -> int:
+    token = int(logits.argmax())  # or the first NaN
+    if not math.isfinite(logits[token]):
+        raise BundleError("The engine's logits are not finite. Build it at a precision with a wider range.")
+    return token
+
+
+def _running_block_sums(weights: Floats) -> NDArray[np.float64]:
+    return np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+
+
+def _draw(weights: Floats, blocks: NDArray[np.float64], random: np.random.Generator) -> int:
+    """A block, then a token in it: a running sum over the whole vocabulary would cost ten times as much."""
+    start = BLOCK * int(blocks.searchsorted(random.random() * blocks[-1], side="right"))
+    inside = weights[start : start + BLOCK].cumsum(dtype=np.float64)
+    return start + int(inside.searchsorted(random.random() * inside[-1], side="right"))

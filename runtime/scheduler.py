@@ -1,81 +1,106 @@
-"""Gives requests their cache rows, and advances them one step at a time."""
+"""Decides what each step computes: a piece of one prompt, or the next token of every row that decodes."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from moeforge.runtime.backend import Backend, Floats, Step
-
-
-class Request:
-    """A row's tokens, and the rule for continuing them."""
-
-    detailed = False
-
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.tokens = list(prompt)
-        self.cached = 0  # how many of the tokens the cache holds
-        self.finished = False
-
-    def record(self, outputs: Mapping[str, Floats]) -> None:
-        """A detailed request is shown its outputs of each step, each [T, ...]."""
-
-    def advance(self, logits: Floats) -> None:
-        """Given the logits after the last token, appends another token or finishes."""
-        raise NotImplementedError
+from moeforge.runtime.backend import Backend, Step
+from moeforge.runtime.request import Request
+from moeforge.runtime.rows import Rows
 
 
 class Scheduler:
-    """Request i of `_running` owns cache row i, so that those which decode together are adjacent."""
+    """Requests that are submitted together are a group, which has one caller.
 
-    def __init__(self, backend: Backend, chunk: int) -> None:
+    A group on its own is served for throughput: its prompts in order and in whole chunks, then all of them decoding.
+    Several groups take turns at prefill, `turn` tokens at a time, and a decode step follows each `turn` tokens.
+    """
+
+    def __init__(self, backend: Backend, chunk: int, turn: int) -> None:
         self._backend = backend
         self._chunk = chunk
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        self._turn = min(turn, chunk)
+        self._rows = Rows(backend)
+        self._arrivals: deque[list[Request]] = deque()  # all that other threads touch
+        self._groups: list[list[Request]] = []  # of unfinished requests; the next to take a turn is first
+        self._prefilled = 0  # tokens since the last decode step
 
-    def submit(self, request: Request) -> None:
-        self._waiting.append(request)
+    @property
+    def rows_in_use(self) -> int:
+        return len(self._rows.decoding) + len(self._rows.prefilling)
 
-    def step(self) -> None:
-        """Prefills a whole waiting prompt if a row is free, and otherwise decodes every running row."""
+    def submit(self, requests: Sequence[Request]) -> None:
+        """May be called while another thread is in `step`."""
+        self._arrivals.append(list(requests))
+
+    def step(self) -> bool:
+        """Returns whether there was anything to compute."""
         self._release_finished()
-        if self._waiting and len(self._running) < self._backend.rows:
-            self._prefill(self._waiting.popleft())
-        elif self._running:
-            self._run(0, self._running, 1)
+        shared = len(self._groups) > 1
+        decode_is_due = shared and self._rows.decoding and self._prefilled >= self._turn
+        if not decode_is_due and (request := self._take_turn()):
+            self._prefill(request, self._turn if shared else self._chunk)
+        elif self._rows.decoding:
+            self._prefilled = 0
+            self._run(0, self._rows.decoding, 1)
+        else:
+            return bool(self._groups)  # those that another thread has just cancelled
+        return True
 
-    def _prefill(self, request: Request) -> None:
-        if request.finished:  # cancelled while it waited
-            return
-        self._running.append(request)
-        length = len(request.tokens)
-        while request.cached < length:
-            self._run(len(self._running) - 1, [request], min(self._chunk, length - request.cached))
+    def _release_finished(self) -> None:
+        for request in reversed(self._rows.decoding + self._rows.prefilling):
+            if request.finished:
+                self._rows.release(request)
+        while self._arrivals:
+            self._groups.append(self._arrivals.popleft())
+        unfinished = ([request for request in group if not request.finished] for group in self._groups)
+        self._groups = [group for group in unfinished if group]
+
+    def _take_turn(self) -> Request | None:
+        """The next prompt of the first group that has a row for it. That group goes to the back."""
+        room = self._rows.has_room()
+        if not room and not self._rows.prefilling:
+            return None
+        for place, group in enumerate(self._groups):
+            request = next((request for request in group if request.cached < request.prompt_length), None)
+            if request and (room or request in self._rows.prefilling):
+                self._groups.append(self._groups.pop(place))
+                return request
+        return None
+
+    def _prefill(self, request: Request, most: int) -> None:
+        if request not in self._rows.prefilling:
+            self._rows.seat(request)
+        count = min(most, request.prompt_length - request.cached)
+        self._prefilled += count
+        self._run(self._rows.index(request), [request], count)
+        if request.cached == request.prompt_length and not request.finished:
+            self._rows.start_decoding(request)
 
     def _run(self, first_row: int, requests: Sequence[Request], count: int) -> None:
+        """A failure ends the requests that it concerns, and no others."""
         step = Step(
             first_row,
             np.array([request.tokens[request.cached : request.cached + count] for request in requests], np.int64),
             np.array([request.cached for request in requests], np.int64),
             detailed=any(request.detailed for request in requests),
         )
-        outputs = self._backend.run(step)
+        try:
+            outputs = self._backend.run(step)
+        except Exception as error:
+            for request in requests:
+                request.fail(error)
+            return
         for row, request in enumerate(requests):
+            detailed = request.detailed
             request.cached += count
-            if request.detailed:
-                request.record({name: array.reshape(len(requests), count, -1)[row] for name, array in outputs.items()})
-            if request.cached == len(request.tokens):
-                request.advance(outputs["logits"][row, -1])
-
-    def _release_finished(self) -> None:
-        for row in reversed(range(len(self._running))):
-            if not self._running[row].finished:
-                continue
-            self._backend.clear_row(row, self._running[row].cached)
-            last = self._running.pop()
-            if row < len(self._running):
-                self._backend.move_row(len(self._running), row, last.cached)
-                self._backend.clear_row(len(self._running), last.cached)
-                self._running[row] = last
+            try:
+                if detailed:
+                    request.record(
+                        {name: each.reshape(len(requests), count, -1)[row] for name, each in outputs.items()}
+                    )
+                if request.cached == len(request.tokens):
+                    request.advance(outputs["logits"][row, -1])
+            except Exception as error:
+                request.fail(error)

@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from moeforge.runtime.backend import Floats
-from moeforge.runtime.scheduler import Request
+from moeforge.runtime.request import Request
 
 
 class Scoring(Request):
     """Prefills the first `prefilled` tokens, and takes the others through cached decode."""
 
-    detailed = True
-
     def __init__(self, tokens: Sequence[int], prefilled: int) -> None:
         super().__init__(tokens[:prefilled])
         self.outputs: dict[str, Floats] = {}  # each [tokens, ...]
         self._forced = tokens
+
+    @property
+    def detailed(self) -> bool:
+        return True
 
     def record(self, outputs: Mapping[str, Floats]) -> None:
         for name, array in outputs.items():

@@ -17,6 +17,7 @@ class TextStream:
         self._new: list[int] = []
         self._held = ""  # text that may yet become a stop string
         self.stopped = False
+        self.length = 0  # of all the whole characters so far, released or not
 
     def push(self, token: int) -> str:
         """Returns the text that is now certain."""
@@ -38,6 +39,7 @@ class TextStream:
         return text[len(commonprefix([text, self._decode(self._old)])) :]  # noqa: RUF071 - text, not paths
 
     def _release(self, new_text: str) -> str:
+        self.length += len(new_text)
         text = self._held + new_text
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""

@@ -1,4 +1,4 @@
-"""Times an engine through its public interface, sampling and detokenising included."""
+"""Times an engine through its public interface, sampling and detokenising included, and with no prefix reused."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeforge.runtime.engine import Engine
+from moeforge.runtime.engine import Engine, Settings
 from moeforge.runtime.progress import Advance
 
 PREFILL_TOKENS = 512
@@ -31,13 +31,14 @@ class Rate:
 
 def prefill_rate(engine: Engine, prompt: Sequence[int]) -> float:
     start = time.perf_counter()
-    engine.generate([prompt], max_new_tokens=1)
+    engine.generate([prompt], max_new_tokens=1, reuse_prefix=False)
     return len(prompt) / (time.perf_counter() - start)
 
 
 def decode_rate(engine: Engine, prompts: Sequence[Sequence[int]], steps: int) -> float:
     """From the moment that every row has its first token. There must be a row for each prompt."""
-    generations = [engine.prepare(prompt, max_new_tokens=steps + 1, ignore_eos=True) for prompt in prompts]
+    settings = Settings(max_new_tokens=steps + 1, ignore_eos=True, reuse_prefix=False)
+    generations = [engine.prepare(prompt, **settings) for prompt in prompts]
     times = [time.perf_counter() for _ in engine.run(generations)]
     return len(prompts) * steps / (times[-1] - times[-1 - steps])
 

@@ -1,5 +1,6 @@
 """A bundle's tokenizer."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -8,9 +9,15 @@ import tokenizers
 from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.chat_template import ChatTemplate
 from moeforge.runtime.errors import RequestError
+from moeforge.runtime.text_stream import INCOMPLETE
 
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+
+# A byte-level vocabulary spells a printable byte as itself, and the others as the letters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
 class Tokenizer:
@@ -22,15 +29,19 @@ class Tokenizer:
         self.has_chat_template = CHAT_TEMPLATE in bundle.manifest.files
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"The text is not valid UTF-8 at character {error.start}.") from error
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self._encoding(text, add_special_tokens).ids)
+
+    def offsets(self, text: str) -> list[int]:
+        """Where in the text each token of `encode` begins."""
+        offsets, covered = [], 0
+        for start, end in self._encoding(text, add_special_tokens=True).offsets:
+            offsets.append(min(start, covered) if end else covered)  # a span may leave out its leading space
+            covered = max(covered, end)
+        return offsets
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         # The template writes the start token itself.
-        return self.encode(self._chat_template.render(messages), add_special_tokens=False)
+        return self.encode(self.chat_template.render(messages), add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens))
@@ -40,8 +51,34 @@ class Tokenizer:
         entry: str | None = self._tokenizer.id_to_token(token)
         return entry
 
+    def special_token(self, role: str) -> int | None:
+        """The id of the "bos_token", say."""
+        name = self._bundle.manifest.special_tokens.get(role)
+        token: int | None = self._tokenizer.token_to_id(name) if name else None
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        # A decoder may drop the space before a text's first token, so take the second of two.
+        once, twice = (self.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        if INCOMPLETE in once and (entry := self.spelling(token)):
+            if re.fullmatch("<0x[0-9A-F]{2}>", entry):
+                return bytes.fromhex(entry[3:5])
+            if all(letter in BYTE_OF_LETTER for letter in entry):
+                return bytes(BYTE_OF_LETTER[letter] for letter in entry)
+        return twice[len(once) :].encode()
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text is not valid UTF-8 at character {error.start}.") from error
+        # Unlike `encode`, this lets other threads run meanwhile.
+        encoding: tokenizers.Encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return encoding
+
     @cached_property
-    def _chat_template(self) -> ChatTemplate:
+    def chat_template(self) -> ChatTemplate:
         if not self.has_chat_template:
             raise RequestError("This model has no chat template. Give it a plain prompt to continue.")
         source = (self._bundle.folder / CHAT_TEMPLATE).read_text("utf-8")

@@ -1,0 +1,34 @@
+"""What the scheduler advances."""
+
+from collections.abc import Mapping, Sequence
+
+from moeforge.runtime.backend import Floats
+
+
+class Request:
+    """A row's tokens, and the rule for continuing them."""
+
+    def __init__(self, prompt: Sequence[int], *, shares_prefix: bool = False) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.shares_prefix = shares_prefix  # whether it may start from another's cache, and leave its own to others
+        self.reused = 0  # how many of the prompt's tokens it found in the cache
+        self.cached = 0  # how many of the tokens the cache holds
+        self.finished = False  # any thread may set this, to cancel
+        self.error: Exception | None = None
+
+    @property
+    def detailed(self) -> bool:
+        """Whether `record` is to be shown the next step."""
+        return False
+
+    def record(self, outputs: Mapping[str, Floats]) -> None:
+        """Is shown this row's outputs of a step, each [T, ...]. `cached` already counts those T tokens."""
+
+    def advance(self, logits: Floats) -> None:
+        """Given the logits after the last token, appends another token or finishes."""
+        raise NotImplementedError
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.finished = True

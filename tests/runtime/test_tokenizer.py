@@ -1,0 +1,29 @@
+import pytest
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.tokenizer import TOKENIZER, Tokenizer
+
+TEXT = " a水 a\x00é🚲\xad"
+
+
+@pytest.fixture
+def sentence_piece(engine, tmp_path):
+    entries = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({entry: at for at, entry in enumerate(entries)}, [("▁", "a")], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(tmp_path / TOKENIZER))
+    return Tokenizer(Bundle(tmp_path, engine.bundle.manifest))
+
+
+def test_the_bytes_of_a_texts_tokens_join_to_its_utf8(engine, sentence_piece):
+    for tokenizer in (engine.tokenizer, sentence_piece):
+        assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(TEXT, add_special_tokens=False))) == TEXT.encode()
+
+
+def test_the_tokens_of_one_character_all_begin_where_it_does(engine):
+    assert engine.tokenizer.offsets("a水 b") == [0, 0, 1, 1, 1, 2, 3]
