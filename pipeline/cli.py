@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from moeforge.serving.options import KEY_VARIABLE, Options
+
 app = typer.Typer(
     help="Sparse, verified inference engines for mixture-of-experts models.",
     no_args_is_help=True,
@@ -87,6 +89,39 @@ def run(
         stop=stop or (),
     )
     running.run(Engine.load(bundle, threads=threads, max_batch=1), prompt, chat, settings)
+
+
+@app.command()
+def serve(
+    bundle: BundleFolder,
+    host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar=KEY_VARIABLE, help="Prefer the variable: other users can read a command line.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A web page's origin that may call. May be repeated.")
+    ] = None,
+    max_batch: Annotated[int | None, Option(help="Sequences at once.", show_default="the bundle's")] = None,
+    max_queue: Annotated[int, Option(help="Sequences that may wait for a row.")] = Options.max_queue,
+    max_body_bytes: int = Options.max_body_bytes,
+    reuse_prefix: Annotated[bool, Option(help="Start from the cache of a prompt that began the same.")] = True,
+    drain_seconds: Annotated[int, Option(min=0, help="How long open requests may go on after SIGTERM.")] = 300,
+    threads: Threads = None,
+) -> None:
+    """Serve a bundle over HTTP, with OpenAI's interface."""
+    from moeforge.runtime import Engine
+    from moeforge.serving import server
+
+    options = Options(
+        api_key=api_key,
+        allowed_origins=allow_origin or (),
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+        reuse_prefix=reuse_prefix,
+    )
+    with server.bind(host, port, options) as listener:  # before the load, so that a bad address fails at once
+        server.serve(Engine.load(bundle, threads=threads, max_batch=max_batch), listener, options, drain_seconds)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from moeforge.export.errors import CheckpointError
 from moeforge.gates.errors import GateInputError
 from moeforge.gates.report import Report
 from moeforge.runtime.errors import BundleError, RequestError
+from moeforge.serving.errors import ServeError
 
 
 class PipelineError(ValueError):
@@ -24,4 +25,4 @@ class GateError(Exception):
 
 
 # Errors that the user can cure, as opposed to faults in moeforge.
-BAD_INPUT = (BuildError, BundleError, CheckpointError, GateInputError, PipelineError, RequestError, OSError)
+BAD_INPUT = (BuildError, BundleError, CheckpointError, GateInputError, PipelineError, RequestError, ServeError, OSError)
