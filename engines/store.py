@@ -5,12 +5,12 @@ import json
 import onnx_ir as ir
 
 from moeforge.engines.job import Job
-from moeforge.export.save import write_weights
+from moeforge.export.save import SMALL_TENSOR_BYTES, write_weights
 from moeforge.runtime.weight_file import WEIGHT_INDEX, WEIGHTS
 
 
-def store_weights(model: ir.Model, job: Job) -> None:
-    write_weights(model, job.folder / WEIGHTS, job.progress("Writing weights"))
+def store_weights(model: ir.Model, job: Job, small_bytes: int = SMALL_TENSOR_BYTES) -> None:
+    write_weights(model, job.folder / WEIGHTS, job.progress("Writing weights"), small_bytes)
     index = {
         name: {
             "dtype": tensor.dtype.name,

@@ -10,7 +10,9 @@ ALIGNMENT = 4096  # so that a runtime can map any large tensor straight from the
 SMALL_TENSOR_BYTES = 64  # shapes and scalars stay in the graph, where shape inference can read them
 
 
-def write_weights(model: ir.Model, file: Path, progress: Callable[[int, int], None]) -> None:
+def write_weights(
+    model: ir.Model, file: Path, progress: Callable[[int, int], None], small_bytes: int = SMALL_TENSOR_BYTES
+) -> None:
     """Moves the model's initializers into `file`; the model then refers to them there."""
     total = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None)
     # A thread for each weight scales better than torch's own threads do on such small pieces.
@@ -21,7 +23,7 @@ def write_weights(model: ir.Model, file: Path, progress: Callable[[int, int], No
             model,
             file.parent,
             file.name,
-            size_threshold_bytes=SMALL_TENSOR_BYTES,
+            size_threshold_bytes=small_bytes,
             alignment=ALIGNMENT,
             align_threshold=0,
             max_workers=threads,

@@ -10,14 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 Rounding = Callable[[Tensor], Tensor]
 
-ACTIVATION_BLOCK = 32
 
-
-def _to_int8(x: Tensor) -> Tensor:
-    width = x.shape[-1]
-    blocks = functional.pad(x, (0, -width % ACTIVATION_BLOCK)).unflatten(-1, (-1, ACTIVATION_BLOCK))
-    steps = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-    return torch.round(blocks / steps).mul_(steps).flatten(-2)[..., :width]
+def _to_int16(x: Tensor) -> Tensor:
+    steps = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 32767
+    return torch.round_(x / steps).mul_(steps)
 
 
 def _to_17_bits(x: Tensor) -> Tensor:
@@ -29,7 +25,7 @@ def _to_17_bits(x: Tensor) -> Tensor:
 ARITHMETIC: dict[str, tuple[Rounding, Rounding]] = {
     "exact": (lambda x: x, lambda y: y),
     "fp32": (_to_17_bits, lambda y: y),
-    "int8": (_to_int8, lambda y: y),
+    "int16": (_to_int16, lambda y: y),
     "bf16": (lambda x: x.bfloat16().float(),) * 2,
     "fp16": (lambda x: x.half().float(),) * 2,
 }

@@ -4,7 +4,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from moeforge.engines.targets import EXPERT_BITS
 from moeforge.engines.unpack import stored_weights
 from moeforge.export.checkpoint import Checkpoint
 from moeforge.gates.budget import read_budget
@@ -21,6 +20,7 @@ from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
 from moeforge.runtime.caches import cache_folder
 from moeforge.runtime.compatibility import gpu_for
+from moeforge.runtime.cpu.program import CPU_KERNELS
 from moeforge.runtime.manifest import Manifest, Origin
 from moeforge.runtime.progress import Progress, no_progress
 
@@ -91,8 +91,7 @@ def gate_engine(
 def _arithmetic(manifest: Manifest) -> str:
     if manifest.plan.gpu:
         return manifest.plan.gpu.half
-    # The CPU's quantised kernels round activations to int8 at either width of weight.
-    return "int8" if manifest.recipe.precision in EXPERT_BITS else "fp32"
+    return "int16" if manifest.plan.backend == CPU_KERNELS else "fp32"
 
 
 def _own_source(origin: Origin) -> Source:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from moeforge.runtime.backend import Backend
 from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.cpu.program import CPU_KERNELS
 from moeforge.runtime.device import Program
 from moeforge.runtime.gpu_backend import GpuBackend
 from moeforge.runtime.manifest import HALF_TYPES
@@ -14,6 +15,10 @@ CUDA_SPARE_BYTES = 1500 * 10**6  # ONNX Runtime allocates its activations only a
 
 def load_backend(bundle: Bundle, max_rows: int, threads: int | None, *, self_check: bool = True) -> Backend:
     """A gate turns `self_check` off: it is the stricter check, and says where a fault lies."""
+    if bundle.manifest.plan.backend == CPU_KERNELS:
+        from moeforge.runtime.cpu.backend import KernelBackend
+
+        return KernelBackend(bundle, max_rows, threads)
     if bundle.manifest.plan.backend == "cpu":
         from moeforge.runtime.cpu_backend import load_cpu_backend
 

@@ -1,19 +1,15 @@
 """Runs a bundle's graph on ONNX Runtime's CPU provider."""
 
 import math
-import mmap
-import os
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-import psutil
 
 from moeforge.runtime.backend import Floats, Step, cache_names
 from moeforge.runtime.bundle import Bundle
+from moeforge.runtime.host import default_threads, rows_that_fit, untouched_zeros
 from moeforge.runtime.manifest import Manifest
-
-CACHE_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class CpuBackend:
@@ -25,12 +21,8 @@ class CpuBackend:
         size = manifest.dimensions
         row_shape = (size.kv_heads, size.context, size.head_size)
         row_bytes = 2 * size.layers * math.prod(row_shape) * np.float32().itemsize
-        fitting = int(CACHE_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available / row_bytes)
-        self.rows = max(1, min(max_rows, fitting))
-        # An anonymous map takes memory only where it is written. np.zeros would ask for huge pages,
-        # and the first token would then claim a whole row.
-        memory = mmap.mmap(-1, self.rows * row_bytes, access=mmap.ACCESS_COPY)
-        self._cache = np.frombuffer(memory, np.float32).reshape(2 * size.layers, self.rows, *row_shape)
+        self.rows = rows_that_fit(max_rows, row_bytes)
+        self._cache = untouched_zeros((2 * size.layers, self.rows, *row_shape), np.float32)
 
     def run(self, step: Step) -> dict[str, Floats]:
         rows = len(step.input_ids)
@@ -69,12 +61,6 @@ class CpuBackend:
 def load_cpu_backend(bundle: Bundle, max_rows: int, threads: int | None) -> CpuBackend:
     session = open_session(bundle.folder / bundle.manifest.plan.graph, session_options(threads))
     return CpuBackend(bundle.manifest, session, max_rows)
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def session_options(threads: int | None) -> ort.SessionOptions:

@@ -1,32 +1,67 @@
-"""Lowers the traced graph onto ONNX Runtime's fused CPU kernels, and writes it."""
+"""Lowers the traced graph for the CPU: onto our own kernels if it is quantised, else onto ONNX Runtime's."""
+
+import json
+from dataclasses import asdict
 
 import onnx_ir as ir
 
 from moeforge.engines.cpu.attention import fuse_attention
+from moeforge.engines.cpu.buffers import share_buffers
 from moeforge.engines.cpu.experts import fuse_experts
+from moeforge.engines.cpu.instructions import write_program
 from moeforge.engines.cpu.norms import fuse_norms
-from moeforge.engines.cpu.projections import quantize_embeddings, quantize_projections
-from moeforge.engines.graph_edits import tidy
+from moeforge.engines.graph_edits import initializer, inputs, nodes, projections, tidy, width
 from moeforge.engines.job import Job
+from moeforge.engines.quantize import BLOCK_SIZES, block_size
 from moeforge.engines.store import store_weights
 from moeforge.engines.targets import EXPERT_BITS
+from moeforge.runtime.cpu.program import CPU_KERNELS, PROGRAM
 from moeforge.runtime.manifest import Plan
 
 GRAPH = "model.onnx"
 CHUNK = 512
+INT8_BLOCK = 64
 
 
 def build_cpu(model: ir.Model, job: Job) -> Plan:
-    context = job.dimensions.context
-    bits = EXPERT_BITS.get(job.precision)
-    notes = fuse_attention(model, context) + fuse_experts(model, bits)
+    chunk = min(CHUNK, job.dimensions.context)
+    if job.precision not in EXPERT_BITS:
+        return Plan("cpu", chunk, GRAPH, notes=_for_onnx_runtime(model, job))
+
+    experts = [matrix for node in nodes(model, "Experts") for matrix in inputs(node)[3:]]
+    widths = {width(matrix) for matrix in (*experts, *(matrix for *_, matrix in projections(model)))}
+    if block_size(*widths) is None:
+        note = f"The weights stay in float32: their widths are not all multiples of {min(BLOCK_SIZES)}."
+        return Plan("cpu", chunk, GRAPH, notes=[note, *_for_onnx_runtime(model, job)])
+    return Plan(CPU_KERNELS, chunk, PROGRAM, notes=_for_kernels(model, job, experts))
+
+
+def _for_onnx_runtime(model: ir.Model, job: Job) -> list[str]:
+    notes = fuse_attention(model, job.dimensions.context)
+    fuse_experts(model)
     fuse_norms(model)
-    if bits:
-        notes += quantize_projections(model)
-        quantize_embeddings(model)
     model.opset_imports["com.microsoft"] = 1
     tidy(model)
-
     store_weights(model, job)
     ir.save(model, job.folder / GRAPH)
-    return Plan(backend="cpu", chunk=min(CHUNK, context), graph=GRAPH, notes=notes)
+    return notes
+
+
+def _for_kernels(model: ir.Model, job: Job, experts: list[ir.Value]) -> list[str]:
+    def format_of(matrix: ir.Value) -> tuple[int, int]:
+        # The other matrices are few, and far more sensitive.
+        bits = EXPERT_BITS[job.precision] if matrix in experts else 8
+        block = INT8_BLOCK if bits == 8 and width(matrix) % INT8_BLOCK == 0 else block_size(width(matrix))
+        assert block is not None
+        return bits, block
+
+    program, weights = write_program(model, format_of)
+    (job.folder / PROGRAM).write_text(json.dumps(asdict(share_buffers(program))), "utf-8")
+
+    holder = ir.Model(ir.Graph([], [], nodes=[]), ir_version=model.ir_version)
+    for name, tensor in weights.items():
+        initializer(holder, name, tensor)
+    store_weights(holder, job, small_bytes=0)
+    if job.precision == "int4" and not experts:
+        return ["This is the same as int8: only experts get 4 bits, and the model has none."]
+    return []

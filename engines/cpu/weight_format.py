@@ -8,8 +8,6 @@ from moeforge.engines.graph_edits import initializer
 from moeforge.engines.quantize import pack, quantize
 from moeforge.export.lazy_weight import LazyWeight
 
-INT8_ACTIVATIONS = 4  # the accuracy_level that selects the integer dot-product kernels
-
 
 def add_quantized(
     model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype = torch.float32

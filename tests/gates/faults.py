@@ -8,10 +8,14 @@ import numpy as np
 from moeforge.engines.cpu import build as cpu_build
 from moeforge.export.spec import Rope
 from moeforge.pipeline import assembling
+from moeforge.runtime.cpu.backend import KernelBackend
 from moeforge.runtime.cpu_backend import CpuBackend
 from moeforge.runtime.weight_file import WEIGHT_INDEX, WEIGHTS
+from tests.tiny_models import SIZES
 
 LAYER = 1
+BACKENDS = (CpuBackend, KernelBackend)
+LAST_POSITION = SIZES["max_position_embeddings"] - 1
 
 
 def in_spec(change):
@@ -41,14 +45,14 @@ def in_experts(change):
 
 
 def in_weights(change):
-    """`change` edits one layer's stored expert tensors, each [experts, rows, ...]."""
+    """`change` edits one layer's stored expert tensors, each [experts, rows or panels, ...]."""
 
     def plant(patch):
         store = cpu_build.store_weights
 
-        def faulty_store(model, job):
-            store(model, job)
-            types = {"FLOAT": np.float32, "UINT8": np.uint8}
+        def faulty_store(model, job, **options):
+            store(model, job, **options)
+            types = {"FLOAT": np.float32, "INT16": np.int16, "BFLOAT16": np.uint16}
             change(
                 {
                     name: np.memmap(job.folder / WEIGHTS, types[at["dtype"]], "r+", at["offset"], tuple(at["shape"]))
@@ -69,14 +73,19 @@ def swap_two_experts(tensors):
 
 def swap_gate_and_up(tensors):
     for name, tensor in tensors.items():
-        if "gate_up" in name:
+        if "gate_up" in name and "interleaved" in name:
             tensor[:, 0::2], tensor[:, 1::2] = tensor[:, 1::2].copy(), tensor[:, 0::2].copy()
+        elif "gate_up" in name:
+            tensor[:] = np.roll(tensor, tensor.shape[1] // 2, axis=1)
 
 
 def double_one_scale(tensors):
     """In float32, the 32 weights that a scale would cover."""
     down = f"layers.{LAYER}.mlp.experts.down_proj"
-    (tensors[down][3, 7, :32] if down in tensors else tensors[f"{down}.scales"][3, 7, :1])[:] *= 2
+    if down in tensors:
+        tensors[down][3, 7, :32] *= 2
+    else:
+        tensors[f"{down}.panels.scales"][3, 0, 7] += 1 << 7  # the lowest bit of a bfloat16's exponent
 
 
 def tenfold_rope_base(spec):
@@ -86,19 +95,21 @@ def tenfold_rope_base(spec):
 
 
 def decode_one_position_late(patch):
-    run = CpuBackend.run
+    def late(run):
+        def faulty_run(self, step):
+            delay = (step.input_ids.shape[1] == 1) & (step.past_lengths < LAST_POSITION)
+            return run(self, replace(step, past_lengths=step.past_lengths + delay))
 
-    def faulty_run(self, step):
-        last = self._manifest.dimensions.context - 1
-        late = replace(step, past_lengths=np.minimum(step.past_lengths + 1, last))
-        return run(self, late if step.input_ids.shape[1] == 1 else step)
+        return faulty_run
 
-    patch.setattr(CpuBackend, "run", faulty_run)
+    for backend in BACKENDS:
+        patch.setattr(backend, "run", late(backend.run))
 
 
 def leave_a_cache_row_stale(patch):
-    patch.setattr(CpuBackend, "move_row", lambda *_: None)
-    patch.setattr(CpuBackend, "clear_row", lambda *_: None)
+    for backend in BACKENDS:
+        patch.setattr(backend, "move_row", lambda *_: None)
+        patch.setattr(backend, "clear_row", lambda *_: None)
 
 
 def swap_two_tokens(patch):

@@ -46,7 +46,7 @@ def test_only_a_change_of_inputs_or_damage_causes_a_rebuild(tmp_path, monkeypatc
     save(tiny_model("llama", seed=1), source)
     assert would_rebuild(source)
     save(tiny_model("llama"), source)
-    (bundle / "model.onnx").write_bytes(b"")
+    (bundle / "program.json").write_bytes(b"")
     assert would_rebuild(source)
 
 

@@ -12,7 +12,7 @@ OLMOE_SETTINGS = [{"norm_topk_prob": False}, {"norm_topk_prob": True}, {"clip_qk
 
 def built(model, folder, precision):
     bundle = build(save(model, folder / "source"), output=folder / "bundle", target="cpu", precision=precision)
-    return Engine.load(bundle), operators(bundle / "model.onnx")
+    return Engine.load(bundle), operators(graph) if (graph := bundle / "model.onnx").exists() else None
 
 
 @pytest.mark.parametrize("settings", OLMOE_SETTINGS, ids=str)
@@ -28,9 +28,9 @@ def test_float32_olmoe_matches_transformers_on_fused_kernels(settings, tmp_path)
 
 
 @pytest.mark.parametrize("settings", OLMOE_SETTINGS, ids=str)
-def test_int8_olmoe_matches_transformers_on_fused_kernels(settings, tmp_path):
+def test_int8_olmoe_matches_transformers_on_our_kernels(settings, tmp_path):
     model, tokens = tiny_model("olmoe", **settings), random_tokens(200)
-    engine, used = built(model, tmp_path, "int8")
+    engine, _ = built(model, tmp_path, "int8")
 
     (logits,) = forced_logits(engine, [tokens], prefilled=100)
 
@@ -40,8 +40,7 @@ def test_int8_olmoe_matches_transformers_on_fused_kernels(settings, tmp_path):
     divergence = kl(reference_logits(model, tokens), logits)
     assert divergence.mean() < 0.01 < kl(other, logits).mean()
     assert np.median(divergence) < 0.002  # the mean is mostly the few tokens whose router flipped at a near-tie
-    assert (used["QMoE"], used["GroupQueryAttention"], used["MatMulNBits"]) == (2, 2, 5)
-    assert not UNFUSED & used.keys()
+    assert engine.bundle.manifest.plan.backend == "cpu-kernels"
 
 
 def test_a_head_of_8_keeps_rope_outside_the_fused_attention(tmp_path):
@@ -56,9 +55,9 @@ def test_shapes_that_the_kernels_refuse_keep_standard_operators_and_the_build_sa
     engine, used = built(model, tmp_path, "int8")
 
     np.testing.assert_allclose(forced_logits(engine, [tokens], 9)[0], reference_logits(model, tokens), atol=1e-3)
-    assert (used["CachedAttention"], used["MoE"], used["MatMulNBits"]) == (2, 2, 0)
+    assert (used["CachedAttention"], used["MoE"]) == (2, 2)
     notes = " ".join(engine.bundle.manifest.plan.notes)
-    assert all(part in notes for part in ("Attention is not fused", "experts stay in float32", "Projections"))
+    assert all(part in notes for part in ("Attention is not fused", "weights stay in float32"))
 
 
 def test_tied_embeddings_are_stored_once(tmp_path):
@@ -68,4 +67,4 @@ def test_tied_embeddings_are_stored_once(tmp_path):
             tiny_model("granitemoe", vocab_size=8192, tie_word_embeddings=tied), tmp_path / str(tied), "int8"
         )
         sizes[tied] = engine.bundle.size
-    assert sizes[False] - sizes[True] == pytest.approx(8192 * 64 * (1 + 4 / 32), rel=0.02)
+    assert sizes[False] - sizes[True] == pytest.approx(8192 * 64 * (1 + 2 / 64), rel=0.02)

@@ -1,0 +1,113 @@
+"""Runs a whole step with the GIL released, on however many threads turn up.
+
+A stage is a number of tasks. Each thread works through its own share of them and then helps with the others' shares.
+Whoever finishes the last task opens the next stage, so no stage waits for a thread that wakes late.
+"""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import numba
+import numpy as np
+import xxhash
+
+from moeforge.runtime.backend import Integers
+from moeforge.runtime.cpu.attention import plan_attention, run_attention
+from moeforge.runtime.cpu.primitives import OPTIONS, bump, give_way, inlined, integer, kernel, peek
+from moeforge.runtime.cpu.products import Table, plan_product, run_product
+from moeforge.runtime.cpu.program import Op
+from moeforge.runtime.cpu.records import Record, Records
+from moeforge.runtime.cpu.token_ops import run_on_row
+
+# A stage's counters, a cache line apart: its tasks (0 until it opens), those done, and those taken from each share.
+LINE_BYTES = 64
+TASKS, DONE, TAKEN = 0, LINE_BYTES, 2 * LINE_BYTES
+SPINS = 4096  # before a waiting thread offers its core to others
+
+
+def new_counters(stages: int, threads: int, tokens: int) -> Integers:
+    """The first stage, which embeds the tokens, is open. One more, after the last, opens when the step is done."""
+    counters = np.zeros((stages + 1, 2 + threads, LINE_BYTES // 8), np.int64)
+    counters[0, 0, 0] = tokens
+    return counters
+
+
+@kernel
+def _wait(counters: int) -> int:
+    """Until the stage opens. Returns the number of its tasks."""
+    spins = 0
+    while not peek(counters + TASKS):
+        spins += 1
+        if spins > SPINS:
+            give_way()
+    return int(peek(counters + TASKS))
+
+
+@kernel
+def _plan(instructions: Records, stage: Record, table: Table, tokens: int, length: int) -> int:
+    """The number of the stage's tasks."""
+    leading: Record = instructions[stage.first]
+    if leading.op == Op.PRODUCT:
+        return plan_product(leading, tokens, table)
+    if leading.op == Op.ATTEND:
+        return plan_attention(leading, tokens // length, length)
+    return int(tokens * leading.out.fan)
+
+
+@inlined
+def _run(stage: Records, task: int, table: Table, tokens: Records, length: int, wanted: Integers, scratch: int) -> None:
+    for instruction in stage:
+        if instruction.op == Op.PRODUCT:
+            run_product(instruction, task, table)
+        elif instruction.op == Op.ATTEND:
+            run_attention(instruction, task, tokens, length, scratch)
+        else:
+            run_on_row(instruction, task, tokens[task // instruction.out.fan], wanted, scratch)
+
+
+def _compile(sources: str) -> Callable[..., None]:
+    def work(
+        instructions: Records,
+        table: Table,
+        scratches: Integers,
+        stages: Records,
+        tokens: Records,
+        length: int,
+        wanted: Integers,
+        counters: Integers,
+        thread: int,
+    ) -> None:
+        """`scratches` are the addresses of each thread's own memory. `length` is the new tokens in each row."""
+        _ = sources  # Numba's cache notices changes to a closure, but not to the other files that a function calls
+        at, threads = integer(counters.ctypes.data), len(scratches)
+        for number, stage in enumerate(stages):
+            own, tasks, done = instructions[stage.first : stage.end], _wait(at), 0
+            for turn in range(threads):
+                share = (thread + turn) % threads
+                start, end = -(-share * tasks // threads), -(-(share + 1) * tasks // threads)
+                taken = at + TAKEN + share * LINE_BYTES
+                while start + peek(taken) < end:
+                    task = start + bump(taken, 1)
+                    if task < end:
+                        _run(own, task, table, tokens, length, wanted, scratches[thread])
+                        done += 1
+
+            finished = done and (done == tasks or bump(at + DONE, done) + done == tasks)
+            at += counters.strides[0]
+            if finished and number + 1 == len(stages):
+                bump(at + TASKS, 1)
+            elif finished:
+                following: Record = stages[number + 1]
+                count = len(wanted) if following.picked else len(tokens)
+                bump(at + TASKS, _plan(instructions, following, table, count, length))
+        _wait(at)
+
+    compiled = numba.njit(**OPTIONS)(work)
+    with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+        compiled.enable_caching()
+    return cast(Callable[..., None], compiled)
+
+
+work = _compile(xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))))
