@@ -216,6 +216,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal's encoding cannot
     try:
         app()
+    except ModuleNotFoundError as error:  # as in the edge install, which only runs bundles
+        print(f"moeforge: This command needs {error.name}, which `pip install .` in a clone installs.", file=sys.stderr)
+        sys.exit(2)
     except Exception as error:
         from moeforge.pipeline.errors import BAD_INPUT, GateError
 
