@@ -13,6 +13,7 @@ from moeforge.runtime.backend import Backend, Floats, Step
 from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import open_bundle
 from moeforge.runtime.engine import Engine, Settings
+from moeforge.runtime.sampling import warm_up
 
 PROMPT = "The ferry left an hour late, and"
 CASES = {
@@ -48,6 +49,7 @@ def main(bundle: Path, threads: int = 2, tokens: int = 200) -> None:
     opened = open_bundle(bundle)
     backend = Timed(load_backend(opened, 1, threads))
     engine = Engine(opened, backend)
+    warm_up()
     print("| Sampling | In the backend, ms | Outside it, ms |\n|---|---|---|")
     for name, settings in CASES.items():
         backend.moments.clear()

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.errors import BundleError, RequestError
 
-BLOCK = 512  # tokens
 LEAST_TEMPERATURE = 1e-20  # keeps the division within float32
 
 
@@ -43,28 +41,13 @@ class Sampling:
         best = likeliest(logits)
         if self.temperature == 0:
             return best
+        from moeforge.runtime.cpu.draw import ROUNDS, draw  # only now, since Numba is slow to load
+
+        shape = (1 / max(self.temperature, LEAST_TEMPERATURE), float(self.top_p), random.random(ROUNDS))
         if self.top_k is None or self.top_k >= len(logits):
-            return self._choose_among(logits - logits[best], random)
+            return draw(logits, best, *shape)
         tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-        return int(tokens[self._choose_among(logits[tokens] - logits[best], random)])
-
-    def _choose_among(self, gaps: Floats, random: np.random.Generator) -> int:
-        """Top-p without a sort, which would take a tenth of a step: draws until a token lies inside the nucleus.
-
-        A token is inside if the likelier ones weigh less than top_p. If it is not, only those can be.
-        """
-        gaps *= 1 / max(self.temperature, LEAST_TEMPERATURE)
-        weights = np.exp(gaps, out=gaps)
-        blocks = _running_block_sums(weights)
-        nucleus = self.top_p * blocks[-1]
-        while True:
-            token = _draw(weights, blocks, random)
-            if self.top_p == 1 or weights[token] == 1:
-                return token
-            weights *= weights > weights[token]
-            blocks = _running_block_sums(weights)
-            if blocks[-1] < nucleus:
-                return token
+        return int(tokens[draw(logits[tokens], int(tokens.searchsorted(best)), *shape)])
 
 
 class Sampler:
@@ -90,19 +73,13 @@ class Sampler:
         return token
 
 
+def warm_up() -> None:
+    """Loads or compiles the kernel that draws, so that no step has to wait for that."""
+    Sampling(temperature=1).choose(np.zeros(1, np.float32), np.random.default_rng(0))
+
+
 def likeliest(logits: Floats) -> int:
     token = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[token]):
         raise BundleError("The engine's logits are not finite. Build it at a precision with a wider range.")
     return token
-
-
-def _running_block_sums(weights: Floats) -> NDArray[np.float64]:
-    return np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
-
-
-def _draw(weights: Floats, blocks: NDArray[np.float64], random: np.random.Generator) -> int:
-    """A block, then a token in it: a running sum over the whole vocabulary would cost ten times as much."""
-    start = BLOCK * int(blocks.searchsorted(random.random() * blocks[-1], side="right"))
-    inside = weights[start : start + BLOCK].cumsum(dtype=np.float64)
-    return start + int(inside.searchsorted(random.random() * inside[-1], side="right"))

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from moeforge.runtime.engine import Engine
+from moeforge.runtime.sampling import warm_up
 from moeforge.serving.access import check_access
 from moeforge.serving.bodies import ChatBody, CompletionBody
 from moeforge.serving.choices import Planner
@@ -24,6 +25,7 @@ from moeforge.serving.service import Endpoint, Service
 
 def create_app(engine: Engine, options: Options) -> FastAPI:
     """Steps the engine from its start-up to its shutdown. `app.state.service` is its `Service`."""
+    warm_up()
     service, planner = Service(engine, options), Planner(engine, options.reuse_prefix)
     completions = Endpoint(service, CompletionBody, planner.completion, CompletionReply)
     chats = Endpoint(service, ChatBody, planner.chat, ChatReply)

@@ -1,11 +1,14 @@
 """What the kernels need and Numba lacks: raw memory, atomic counters, and a way to define more."""
 
+import contextlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +21,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 I32 = ir.IntType(32)
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "nogil": True}  # a division is not checked for zero
+SOURCES = xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 # Wraps a constant argument, for which Numba would otherwise compile the callee once more.
 integer = cast(Callable[[Any], int], np.int64)
@@ -33,6 +37,14 @@ def kernel(function: Function, *, inline: bool = False, no_nan: bool = False) ->
         "forceinline": inline,
     }
     return cast(Function, numba.njit(**OPTIONS | options)(function))
+
+
+def entry_point(function: Function) -> Function:
+    """Compiles a function for Python to call, and caches it on disk. Its closure should hold `SOURCES`."""
+    compiled = numba.njit(**OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+        compiled.enable_caching()
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:

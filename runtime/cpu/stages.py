@@ -4,18 +4,13 @@ A stage is a number of tasks. Each thread works through its own share of them an
 Whoever finishes the last task opens the next stage, so no stage waits for a thread that wakes late.
 """
 
-import contextlib
 from collections.abc import Callable
-from pathlib import Path
-from typing import cast
 
-import numba
 import numpy as np
-import xxhash
 
 from moeforge.runtime.backend import Integers
 from moeforge.runtime.cpu.attention import plan_attention, run_attention
-from moeforge.runtime.cpu.primitives import OPTIONS, bump, give_way, inlined, integer, kernel, peek
+from moeforge.runtime.cpu.primitives import SOURCES, bump, entry_point, give_way, inlined, integer, kernel, peek
 from moeforge.runtime.cpu.products import Table, plan_product, run_product
 from moeforge.runtime.cpu.program import Op
 from moeforge.runtime.cpu.records import Record, Records
@@ -104,10 +99,7 @@ def _compile(sources: str) -> Callable[..., None]:
                 bump(at + TASKS, _plan(instructions, following, table, count, length))
         _wait(at)
 
-    compiled = numba.njit(**OPTIONS)(work)
-    with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
-        compiled.enable_caching()
-    return cast(Callable[..., None], compiled)
+    return entry_point(work)
 
 
-work = _compile(xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))))
+work = _compile(SOURCES)
