@@ -57,7 +57,7 @@ def test_a_seed_gives_the_same_tokens_alone_or_in_a_batch(engine):
 
 
 def test_an_end_token_stops_a_completion_unless_it_is_ignored(engine):
-    sampled = {"temperature": 5.0, "seed": 1, "max_new_tokens": 600}
+    sampled = {"temperature": 5.0, "seed": 1, "max_new_tokens": 600, "logit_bias": {2: 12}}
     (endless,) = engine.generate([[5]], ignore_eos=True, **sampled)
     (ended,) = engine.generate([[5]], **sampled)
     assert ended.token_ids == endless.token_ids[: endless.token_ids.index(2) + 1]
