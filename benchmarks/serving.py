@@ -18,6 +18,7 @@ import typer
 
 from moeforge.runtime import Engine
 from moeforge.runtime.throughput import SHORT_PROMPT_TOKENS, Rate
+from moeforge.serving.options import Options
 
 SETTLE_SECONDS = 0.5  # each side's idle threads spin for a while, and must not do so in the other's run
 LONG_PROMPT_TOKENS = 1024
@@ -26,10 +27,10 @@ Times = list[float]  # of a request's start, and then of each of its tokens
 
 
 @contextlib.contextmanager
-def running_server(bundle: Path, threads: int) -> Iterator[int]:
+def running_server(bundle: Path, threads: int, stream_interval: float) -> Iterator[int]:
     """Yields its port. It reuses no prefix, so that both sides compute every prompt."""
     command = [sys.executable, "-c", "from moeforge.pipeline.cli import main; main()", "serve", str(bundle)]
-    flags = ["--port", "0", "--threads", str(threads), "--no-reuse-prefix"]
+    flags = ["--port", "0", "--threads", str(threads), "--stream-interval", str(stream_interval), "--no-reuse-prefix"]
     with subprocess.Popen(command + flags, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             assert server.stdout is not None
@@ -84,12 +85,19 @@ def latencies(clients: Sequence[Times]) -> str:
     return " | ".join("{:.1f}, {:.1f}".format(*np.percentile(part, [50, 99])) for part in (gaps[:, 0], gaps[:, 1:]))
 
 
-def main(bundle: Path, threads: int = 2, clients: int = 16, tokens: int = 128, repeats: int = 5) -> None:
+def main(
+    bundle: Path,
+    threads: int = 2,
+    clients: int = 16,
+    tokens: int = 128,
+    repeats: int = 5,
+    stream_interval: float = Options.stream_interval,
+) -> None:
     engine = Engine.load(bundle, threads=threads)
     random, vocabulary = np.random.default_rng(0), engine.bundle.manifest.dimensions.vocabulary
     print("| Clients | Engine, tokens/s | Server, tokens/s | Ratio | First token, ms | Between tokens, ms |")
     print("|---|---|---|---|---|---|")
-    with running_server(bundle, threads) as port:
+    with running_server(bundle, threads, stream_interval) as port:
         for count in (1, clients):
             prompts = random.integers(vocabulary, size=(count, SHORT_PROMPT_TOKENS)).tolist()
             runs = [

@@ -106,6 +106,9 @@ def serve(
     max_queue: Annotated[int, Option(help="Sequences that may wait for a row.")] = Options.max_queue,
     max_body_bytes: int = Options.max_body_bytes,
     reuse_prefix: Annotated[bool, Option(help="Start from the cache of a prompt that began the same.")] = True,
+    stream_interval: Annotated[
+        float, Option(help="The least seconds between writes to a stream.")
+    ] = Options.stream_interval,
     drain_seconds: Annotated[int, Option(min=0, help="How long open requests may go on after SIGTERM.")] = 300,
     threads: Threads = None,
 ) -> None:
@@ -119,6 +122,7 @@ def serve(
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         reuse_prefix=reuse_prefix,
+        stream_interval=stream_interval,
     )
     with server.bind(host, port, options) as listener:  # before the load, so that a bad address fails at once
         server.serve(Engine.load(bundle, threads=threads, max_batch=max_batch), listener, options, drain_seconds)

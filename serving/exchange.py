@@ -63,13 +63,23 @@ class Exchange:
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         await self._begin(200, {"content-type": "text/event-stream; charset=utf-8"}, unbuffered)
 
-    async def send_events(self, events: Iterable[Any], last: bool) -> None:
-        lines = [f"data: {to_json(event)}\n\n" for event in events]
-        await self._write("".join([*lines, "data: [DONE]\n\n" * last]).encode(), last)
+    async def send_events(self, events: Iterable[Any]) -> None:
+        """Takes no more of them than the client is ready for."""
+        lines = bytearray()
+        for event in events:
+            lines += f"data: {to_json(event)}\n\n".encode()
+            if len(lines) >= PART_BYTES:
+                await self._write(bytes(lines), last=False)
+                lines.clear()
+        await self._write(bytes(lines), last=False)
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", last=True)
 
     async def send_error(self, error: ApiError) -> None:
         if self._begun:
-            await self.send_events([error.body], last=True)
+            await self.send_events([error.body])
+            await self.end_events()
         else:
             await self.send_json(to_json(error.body).encode(), error.status, error.headers)
 

@@ -36,12 +36,18 @@ class Reply(ABC):
 
     def whole(self) -> Json:
         """Once every choice has finished."""
-        return self._envelope | {"choices": list(self._news()), "usage": self._usage()}
+        choices = [self._tell(choice, len(choice.generation.pieces), finished=True) for choice in self.choices]
+        return self._envelope | {"choices": choices, "usage": self._usage()}
 
     def chunks(self) -> Iterator[Json]:
-        """What there is to tell since the last call. A slow reader gets fewer and longer chunks, so nothing queues."""
-        for news in self._news():
-            yield self._envelope | {"choices": [news]}
+        """One for each token since the last call. They are made as they are taken, so none queue for a slow reader."""
+        for choice in self.choices:
+            generation = choice.generation
+            finished = generation.finished and not generation.error  # read first: the worker is still appending
+            count = len(generation.pieces)
+            while not choice.ended and (finished or choice.sent < count):
+                end = min(choice.sent + 1, count)
+                yield self._envelope | {"choices": [self._tell(choice, end, finished and end == count)]}
         if self._body.stream_options.include_usage and self.ended:
             yield self._envelope | {"choices": [], "usage": self._usage()}
 
@@ -49,20 +55,17 @@ class Reply(ABC):
     def ended(self) -> bool:
         return all(choice.ended for choice in self.choices)
 
-    def _news(self) -> Iterator[Json]:
-        for choice in self.choices:
-            generation = choice.generation
-            finished = generation.finished and not generation.error  # read first: the worker is still appending
-            new = slice(choice.sent, len(generation.pieces))
-            if choice.ended or not (finished or new.stop > new.start):
-                continue
-            news = {"index": choice.index, **self._content(choice, new)}
-            news["finish_reason"] = generation.finish_reason if finished else None
-            if self._shows_ids:
-                start = generation.prompt_length
-                news["token_ids"] = generation.tokens[start + new.start : start + new.stop]
-            choice.sent, choice.begun, choice.ended = new.stop, True, finished
-            yield news
+    def _tell(self, choice: Choice, end: int, finished: bool) -> Json:
+        """What the client has not had of a choice's first `end` tokens."""
+        generation = choice.generation
+        news = {"index": choice.index, **self._content(choice, slice(choice.sent, end))}
+        news["finish_reason"] = generation.finish_reason if finished else None
+        if self._shows_ids:
+            news["token_ids"] = generation.tokens[
+                generation.prompt_length + choice.sent : generation.prompt_length + end
+            ]
+        choice.sent, choice.begun, choice.ended = end, True, finished
+        return news
 
     @abstractmethod
     def _content(self, choice: Choice, new: slice) -> Json:

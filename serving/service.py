@@ -41,7 +41,7 @@ class Service:
         self.options = options
         self.model = Path(os.path.abspath(engine.bundle.folder)).name  # noqa: PTH100 - a link keeps its own name
         self.metrics = Metrics()
-        self.worker = Worker(engine, self.metrics)
+        self.worker = Worker(engine, self.metrics, options.stream_interval)
         self.text_threads = ThreadPoolExecutor(TEXT_THREADS, "moeforge-text")
         self._open_sequences = 0
         self.metrics.rows.set(engine.rows)
@@ -115,8 +115,8 @@ class Endpoint(Generic[AnyBody]):
         await exchange.begin_events()
         while not reply.ended:
             await job.news()
-            chunks = list(reply.chunks())
-            await exchange.send_events(chunks, last=reply.ended)
+            await exchange.send_events(reply.chunks())
+        await exchange.end_events()
 
 
 def _as_api_error(error: Exception) -> ApiError:

@@ -22,37 +22,42 @@ class Job:
         self.generations = generations
         self.streamed = streamed
         self.tokens = 0  # as the worker last counted them
-        self.last_news = arrived
-        self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self.told = 0  # how many of them the loop has been woken for
+        self.last_token = arrived  # the time of it, or until then of the request
+        self.ended = False
+        self.has_news = asyncio.Event()
 
     @property
     def failure(self) -> Exception | None:
         return next((generation.error for generation in self.generations if generation.error), None)
 
+    def is_worth_telling(self, due: bool) -> bool:
+        """A stream's first token and the end of any job do not wait until news is `due`."""
+        return self.ended or (self.streamed and self.told < self.tokens and (due or not self.told))
+
     async def news(self) -> None:
         """Returns when the job has ended or, if it is streamed, has more tokens."""
-        await self._news.wait()
-        self._news.clear()
+        await self.has_news.wait()
+        self.has_news.clear()
         if failure := self.failure:
             raise RuntimeError("The engine failed.") from failure
 
-    def announce(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._news.set)
-
 
 class Worker:
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, metrics: Metrics, stream_interval: float) -> None:
         self._engine = engine
         self._metrics = metrics
+        self._stream_interval = stream_interval
+        self._last_told = 0.0
         self._jobs: list[Job] = []
         self._lock = threading.Lock()  # over `_jobs` and `healthy`
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="moeforge-steps", daemon=True)
         self.healthy = True
 
     def start(self) -> None:
+        """On the event loop."""
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._work, name="moeforge-steps", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -98,21 +103,31 @@ class Worker:
         self._report()
 
     def _report(self) -> None:
+        """Waking the loop takes a core from the kernels, so streams share one wake-up in each interval."""
         now = time.monotonic()
         with self._lock:
-            self._jobs = [job for job in self._jobs if self._follow(job, now)]
+            jobs = self._jobs
+            for job in jobs:
+                self._follow(job, now)
+            self._jobs = [job for job in jobs if not job.ended]
+        due = now - self._last_told >= self._stream_interval
+        if news := [job for job in jobs if job.is_worth_telling(due)]:
+            for job in news:
+                job.told = job.tokens
+            self._last_told = now if due else self._last_told
+            self._loop.call_soon_threadsafe(_announce, news)
 
-    def _follow(self, job: Job, now: float) -> bool:
-        """Returns whether the job goes on."""
-        ended = job.failure is not None or all(generation.finished for generation in job.generations)
-        new = sum(len(generation.pieces) for generation in job.generations) - job.tokens
-        if new:
-            (self._metrics.between_tokens if job.tokens else self._metrics.first_token).observe(now - job.last_news)
+    def _follow(self, job: Job, now: float) -> None:
+        job.ended = job.failure is not None or all(generation.finished for generation in job.generations)
+        if new := sum(len(generation.pieces) for generation in job.generations) - job.tokens:
+            (self._metrics.between_tokens if job.tokens else self._metrics.first_token).observe(now - job.last_token)
             self._metrics.generated_tokens.inc(new)
-            job.tokens, job.last_news = job.tokens + new, now
-        if ended:
+            job.tokens, job.last_token = job.tokens + new, now
+        if job.ended:
             self._metrics.prompt_tokens.inc(sum(min(each.cached, each.prompt_length) for each in job.generations))
             self._metrics.reused_tokens.inc(sum(each.reused for each in job.generations))
-        if ended or (new and job.streamed):
-            job.announce()
-        return not ended
+
+
+def _announce(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        job.has_news.set()

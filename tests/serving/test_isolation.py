@@ -36,6 +36,20 @@ def test_a_client_that_leaves_frees_its_row_streamed_or_not(start):
     assert server.metric("generated_tokens_total") <= 2
 
 
+def test_a_streams_first_token_goes_out_while_the_next_is_being_computed(start, monkeypatch):
+    server = start(stream_interval=3600)
+    run = server.valve.backend.run
+    monkeypatch.setattr(server.valve.backend, "run", lambda step: server.valve.open.clear() or run(step))
+    response = server.open("/v1/completions", {"prompt": "a", "stream": True, "ignore_eos": True}).getresponse()
+
+    first = response.readline()
+
+    assert server.metric("generated_tokens_total") == 1
+    monkeypatch.undo()
+    server.valve.open.set()
+    assert sum(chunk["choices"][0]["finish_reason"] is None for chunk in events(first + response.read())) >= 15
+
+
 def test_a_client_that_stops_sending_or_reading_is_dropped(start):
     server = start(client_timeout=0.5)
     assert server.send("/v1/completions", b"{", {"Content-Length": "50"}).status == 408

@@ -9,7 +9,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
+from moeforge.pipeline import build
+from moeforge.runtime import Engine
 from tests.serving.servers import ENDLESS, events, in_a_process
 from tests.tiny_models import random_tokens
 
@@ -54,14 +57,17 @@ def one_request(server, expected, seed):
     return kind
 
 
-def test_after_2000_mixed_requests_all_have_ended_rightly_and_nothing_is_left(olmoe, engine):
+@pytest.mark.parametrize("precision", ["int8", pytest.param("fp32", marks=pytest.mark.thorough)])
+def test_after_2000_mixed_requests_all_have_ended_rightly_and_nothing_is_left(precision, olmoe, tmp_path):
+    bundle = build(olmoe.source, output=tmp_path / "bundle", target="cpu", precision=precision, max_batch=4)
+    engine = Engine.load(bundle, threads=1)
     alone = {"max_new_tokens": NEW_TOKENS, "reuse_prefix": False}
     expected = [
         engine.generate([each], **alone)[0].token_ids for each in PROMPTS + list(map(engine.chat_prompt, CHATS))
     ]
     flags = ["--threads", "1", "--max-queue", str(QUEUE), "--max-body-bytes", "20000"]
     endings, megabytes = Counter(), []
-    with in_a_process(olmoe.bundle, *flags, stderr=subprocess.DEVNULL) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with in_a_process(bundle, *flags, stderr=subprocess.DEVNULL) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for first in range(0, 2000, 500):
             endings.update(pool.map(lambda seed: one_request(server, expected, seed), range(first, first + 500)))
             server.wait_until_idle()
