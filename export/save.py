@@ -1,7 +1,9 @@
 """Writes a model and its weights, one piece of a weight at a time."""
 
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -18,16 +20,16 @@ def write_weights(
     # A thread for each weight scales better than torch's own threads do on such small pieces.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    # onnx-ir 1.0, which a GPU machine may come with, has none of these. The `triton` target can do without.
+    tuning: dict[str, Any] = {"alignment": ALIGNMENT, "align_threshold": 0, "max_workers": threads}
     try:
         ir.external_data.unload_from_model(
             model,
             file.parent,
             file.name,
             size_threshold_bytes=small_bytes,
-            alignment=ALIGNMENT,
-            align_threshold=0,
-            max_workers=threads,
             callback=lambda _, started: progress(min(started.offset, total), total),
+            **tuning if "alignment" in signature(ir.external_data.unload_from_model).parameters else {},
         )
     finally:
         torch.set_num_threads(threads)
