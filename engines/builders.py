@@ -1,19 +1,27 @@
 """Hands a traced graph to its target's builder."""
 
+from pkgutil import resolve_name
+
 import onnx_ir as ir
 
-from moeforge.engines.cpu.build import build_cpu
-from moeforge.engines.cuda.build import build_cuda
 from moeforge.engines.job import Job
-from moeforge.engines.tensorrt.build import compile_engines, write_graphs
+from moeforge.engines.tensorrt.build import compile_engines
 from moeforge.runtime.manifest import Plan
 
-BUILDERS = {"cpu": build_cpu, "cuda": build_cuda, "tensorrt-rtx": write_graphs, "tensorrt": write_graphs}
+# By name, so that a target needs only its own libraries.
+BUILDERS = {
+    "cpu": "moeforge.engines.cpu.build:build_cpu",
+    "cuda": "moeforge.engines.cuda.build:build_cuda",
+    "tensorrt-rtx": "moeforge.engines.tensorrt.build:write_graphs",
+    "tensorrt": "moeforge.engines.tensorrt.build:write_graphs",
+    "triton": "moeforge.engines.triton_build:build_triton",
+}
 
 
 def lower_for_target(model: ir.Model, job: Job) -> Plan:
     """Lowers `model` in place, and writes its graphs and weights into the job's folder."""
-    return BUILDERS[job.target.backend](model, job)
+    plan: Plan = resolve_name(BUILDERS[job.target.backend])(model, job)
+    return plan
 
 
 def lowering_key(job: Job) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ class Job:
     dimensions: Dimensions
     max_batch: int
     progress: Progress
+    experts: str = "standard"  # or "plugin"
 
     @property
     def half(self) -> str:

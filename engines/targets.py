@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from moeforge.engines.errors import BuildError
-from moeforge.runtime.compatibility import installed
-from moeforge.runtime.gpu import find_gpu
-from moeforge.runtime.manifest import HALF_TYPES, LEAST_CAPABILITY
+from moeforge.runtime.compatibility import TRITON_CURE, has_triton, installed, interprets_triton
+from moeforge.runtime.gpu import Gpu, find_gpu
+from moeforge.runtime.manifest import HALF_TYPES, LEAST_CAPABILITY, LEAST_TRITON_CAPABILITY
 
 EXPERT_BITS = {"int8": 8, "int4": 4}
 GPU_PRECISIONS = ("bf16", "fp16", "int8", "int4")
@@ -16,7 +16,7 @@ LEAST_MAINLINE = (10, 15)  # the first to update a KV cache in place
 @dataclass(frozen=True)
 class Target:
     name: str
-    backend: str  # cpu, cuda, or the library that compiles the engines: tensorrt-rtx or tensorrt
+    backend: str  # cpu, cuda, triton, or the library that compiles the engines: tensorrt-rtx or tensorrt
     precisions: tuple[str, ...]  # the default first
     capability: int | None = None  # of TensorRT targets: 89 for 8.9
     gpus: str = ""  # a pattern for the names that stand for it
@@ -53,14 +53,16 @@ TARGETS = {
         Target("sm100", "tensorrt", GPU_PRECISIONS, 100, r"b100|g?b200"),
         Target("sm110", "tensorrt", GPU_PRECISIONS, 110, r"thor"),
         Target("cuda", "cuda", GPU_PRECISIONS),
+        Target("triton", "triton", GPU_PRECISIONS),
     )
 }
 
 
-def find_targets(names: str) -> list[Target]:
+def find_targets(names: str, experts: str = "standard") -> list[Target]:
     """The targets in a list with commas, each once. Refuses any that cannot be built on this machine."""
     targets = list(dict.fromkeys(map(find_target, names.split(","))))
     for target in targets:
+        _expect_experts(target, experts)
         _expect_buildable(target)
     return targets
 
@@ -89,13 +91,36 @@ def _for_this_machine() -> Target:
     return TARGETS.get(f"sm{gpu.capability}", TARGETS["cuda"])
 
 
+def _expect_experts(target: Target, experts: str) -> None:
+    if experts not in ("standard", "plugin"):
+        raise BuildError(f'--experts must be standard or plugin, not "{experts}".')
+    if experts == "plugin" and target.backend != "tensorrt":
+        mainline = ", ".join(name for name, other in TARGETS.items() if other.backend == "tensorrt")
+        raise BuildError(
+            f"--experts plugin needs mainline TensorRT ({mainline}), and target {target.name} does not use it. "
+            "Leave the option out, or use `--target triton`, which runs the same kernels."
+        )
+    if experts == "plugin" and not has_triton():
+        raise BuildError(f"--experts plugin needs Triton. {TRITON_CURE}")
+
+
 def _expect_buildable(target: Target) -> None:
+    if target.backend == "triton":
+        if not has_triton():
+            raise BuildError(f"Target triton needs Triton. {TRITON_CURE}")
+        gpu = find_gpu()
+        if not interprets_triton() and (gpu is None or gpu.capability < LEAST_TRITON_CAPABILITY):
+            raise BuildError(
+                f"Target triton is gated on a GPU of sm{LEAST_TRITON_CAPABILITY} or later, and this machine has "
+                f"{_described(gpu)}. Build it on such a GPU, or use `--target auto`. "
+                "For a small model, TRITON_INTERPRET=1 runs the kernels on the CPU instead, slowly."
+            )
     if target.backend == "tensorrt":
         gpu = find_gpu()
         if gpu is None or gpu.capability != target.capability:
             raise BuildError(
                 f"Target {target.name} can only be built on its own GPU, and this machine has "
-                f"{f'an {gpu.name} (sm{gpu.capability})' if gpu else 'none'}. Build it there, or here use "
+                f"{_described(gpu)}. Build it there, or here use "
                 "`--target cuda`, which builds anywhere and runs on that GPU, or a target such as sm89."
             )
         if tuple(map(int, re.findall(r"\d+", installed("tensorrt")))) < LEAST_MAINLINE:
@@ -108,3 +133,7 @@ def _expect_buildable(target: Target) -> None:
             f"Target {target.name} needs TensorRT-RTX. Install it with `pip install tensorrt-rtx` "
             "(Linux and Windows only), or use `--target cpu`."
         )
+
+
+def _described(gpu: Gpu | None) -> str:
+    return f"an {gpu.name} (sm{gpu.capability})" if gpu else "none"

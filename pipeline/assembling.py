@@ -64,14 +64,14 @@ def assemble(source: Source, commissions: Sequence[Commission], progress: Progre
     checkpoint = open_source(source, commissions[0].workspace.scratch, progress)
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.architecture.config)
     origin = Origin(source.model, source.revision, weights_hash(source, progress))
-    dimensions = _dimensions(checkpoint.architecture.spec, commissions[0].recipe.max_context)
+    dimensions = dimensions_of(checkpoint.architecture.spec, commissions[0].recipe.max_context)
     progress("Tracing")
     traced = Traced(checkpoint, tokenizer, origin, dimensions, trace(checkpoint, dimensions.context))
 
     lowerings: dict[object, Lowered] = {}
     for commission in commissions:
         recipe, folder = commission.recipe, commission.workspace.staging
-        job = Job(folder, commission.target, recipe.precision, dimensions, recipe.max_batch, progress)
+        job = Job(folder, commission.target, recipe.precision, dimensions, recipe.max_batch, progress, recipe.experts)
         if lowered := lowerings.get(lowering_key(job)):
             _share(lowered.files, lowered.folder, folder)
         else:
@@ -145,7 +145,7 @@ def _share(names: Iterable[str], source: Path, destination: Path) -> None:
             shutil.copyfile(source / name, destination / name)
 
 
-def _dimensions(spec: DecoderSpec, max_context: int) -> Dimensions:
+def dimensions_of(spec: DecoderSpec, max_context: int) -> Dimensions:
     sparse = spec.sparse_layers
     return Dimensions(
         vocabulary=spec.vocabulary,

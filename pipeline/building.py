@@ -57,7 +57,7 @@ def build_all(
     """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
     recipes = {
         chosen: Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen), experts)
-        for chosen in find_targets(target)
+        for chosen in find_targets(target, experts)
     }
     if not 2 <= max_context <= MAX_CONTEXT:
         raise PipelineError(f"--max-context must be from 2 to {MAX_CONTEXT}, not {max_context}.")

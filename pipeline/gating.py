@@ -16,12 +16,12 @@ from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import Source, find_source, weights_hash
 from moeforge.runtime import BundleError, Engine
-from moeforge.runtime.backends import load_backend
+from moeforge.runtime.backends import is_interpreted, load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
 from moeforge.runtime.caches import cache_folder
 from moeforge.runtime.compatibility import gpu_for
 from moeforge.runtime.cpu.program import CPU_KERNELS
-from moeforge.runtime.manifest import Manifest, Origin
+from moeforge.runtime.manifest import Origin
 from moeforge.runtime.progress import Progress, no_progress
 
 PathLike = str | os.PathLike[str]
@@ -55,11 +55,13 @@ def gate(
 
 
 def load_for_gate(bundle: Bundle, progress: Progress) -> tuple[Engine, bool]:
-    """Also says whether it is the real engine: one for an absent GPU is rehearsed on the CPU."""
+    """Also says whether it is the real engine: one for an absent GPU is rehearsed or interpreted on the CPU."""
     progress("Loading the engine")
     rows = min(ROWS, bundle.manifest.recipe.max_batch)
-    if runs_here(bundle):
-        return Engine(bundle, load_backend(bundle, rows, threads=None, self_check=False)), True
+    engine_runs, recipe = runs_here(bundle), bundle.manifest.recipe
+    # ONNX Runtime cannot rehearse our kernels, so without them at hand loading says what is missing.
+    if engine_runs or recipe.target == "triton" or recipe.experts == "plugin":
+        return Engine(bundle, load_backend(bundle, rows, threads=None, self_check=False)), engine_runs
     from moeforge.engines.rehearsal import load_rehearsal
 
     return Engine(bundle, load_rehearsal(bundle, rows)), False
@@ -71,7 +73,7 @@ def runs_here(bundle: Bundle) -> bool:
             gpu_for(bundle)
         except BundleError:
             return False
-    return True
+    return not is_interpreted(bundle)
 
 
 def gate_engine(
@@ -82,15 +84,16 @@ def gate_engine(
     criteria: Criteria,
     progress: Progress,
 ) -> Report:
-    arithmetic = _arithmetic(engine.bundle.manifest) if engine_runs else "fp32"
+    arithmetic = _arithmetic(engine.bundle, engine_runs)
     cache = ReferenceCache(cache_folder() / "references", source_hash)
     subject = Subject(engine, stored_weights(engine.bundle.folder), arithmetic, checkpoint, cache)
     return run_gate(subject, criteria, engine_runs, progress)
 
 
-def _arithmetic(manifest: Manifest) -> str:
-    if manifest.plan.gpu:
-        return manifest.plan.gpu.half
+def _arithmetic(bundle: Bundle, engine_runs: bool) -> str:
+    manifest = bundle.manifest
+    if gpu := manifest.plan.gpu:  # a CPU stands in with float32, but Triton's interpreter does have fp16
+        return gpu.half if engine_runs or (gpu.half == "fp16" and is_interpreted(bundle)) else "fp32"
     return "int16" if manifest.plan.backend == CPU_KERNELS else "fp32"
 
 

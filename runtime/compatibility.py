@@ -1,8 +1,10 @@
 """Says from its manifest alone whether a GPU bundle can run here, since TensorRT may crash on a foreign engine."""
 
+import os
 import platform
 import shlex
 from importlib import metadata
+from importlib.util import find_spec
 
 from rich.filesize import decimal
 
@@ -10,6 +12,8 @@ from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.errors import BundleError
 from moeforge.runtime.gpu import Gpu, NoGpuError, require_gpu
 from moeforge.runtime.manifest import LEAST_CAPABILITY
+
+TRITON_CURE = "Install a build of torch for CUDA on Linux, which brings it, or `pip install 'triton>=3.6'`."
 
 
 def installed(library: str) -> str:
@@ -20,6 +24,16 @@ def installed(library: str) -> str:
         return metadata.version(library)
     except metadata.PackageNotFoundError:
         return "none"
+
+
+def has_triton() -> bool:
+    """Not by `installed`: torch's nightly builds bring it under another name."""
+    return find_spec("triton") is not None
+
+
+def interprets_triton() -> bool:
+    """Whether Triton runs its kernels on the CPU. It reads this setting, in these spellings, when it is imported."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "yes", "on", "y")
 
 
 def gpu_for(bundle: Bundle) -> Gpu:
@@ -40,13 +54,15 @@ def gpu_for(bundle: Bundle) -> Gpu:
             f"Run it where there is one, or build for this CPU: {rebuild_command(bundle, 'cpu')}"
         ) from error
 
-    fits = gpu.capability >= plan.gpu.capability if plan.backend == "cuda" else gpu.capability == plan.gpu.capability
-    if not fits:
+    is_portable = plan.backend in ("cuda", "triton")
+    if gpu.capability < plan.gpu.capability or (gpu.capability > plan.gpu.capability and not is_portable):
         precision = recipe.precision if gpu.capability >= LEAST_CAPABILITY["bf16"] else None
         raise BundleError(
             f"{bundle.folder} was built for sm{plan.gpu.capability}, and this {gpu.name} is sm{gpu.capability}. "
             f"Build for this GPU: {rebuild_command(bundle, 'auto', precision)}"
         )
+    if (plan.backend == "triton" or recipe.experts == "plugin") and not has_triton():
+        raise BundleError(f"{bundle.folder} runs on Triton, which is not installed. {TRITON_CURE}")
     expect_memory(bundle, gpu.memory_bytes, f"this {gpu.name} has")
     return gpu
 
@@ -65,5 +81,6 @@ def rebuild_command(bundle: Bundle, target: str, precision: str | None = None) -
     recipe = bundle.manifest.recipe
     words = ["moeforge", "build", bundle.manifest.origin.model, "--target", target]
     words += ["--precision", precision] if precision else []
+    words += ["--experts", "plugin"] if recipe.experts == "plugin" and target == recipe.target else []
     words += ["--max-context", str(recipe.max_context), "--max-batch", str(recipe.max_batch)]
     return shlex.join([*words, "--output", str(bundle.folder)] if target == recipe.target else words)

@@ -11,6 +11,7 @@ MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 HALF_TYPES = {"bf16": "BFLOAT16", "fp16": "FLOAT16"}  # as ONNX names them
 LEAST_CAPABILITY = {"bf16": 80, "fp16": 75}  # of a GPU that computes in them
+LEAST_TRITON_CAPABILITY = 80
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,12 @@ class Dimensions:
 class GpuPlan:
     """What a bundle asks of its GPU."""
 
-    capability: int  # 89 for 8.9: the only one that TensorRT engines run on, the least for `cuda`
+    capability: int  # 89 for 8.9: the only one that TensorRT engines run on, the least for other targets
     half: str  # bf16 or fp16: the type of the products and of the cache
     memory_bytes: int  # with one row of the cache, and without the driver's own
     row_bytes: int  # for each further row
     weight_bytes_per_token: int  # read to decode one row
-    activation_bytes: dict[str, int]  # by engine, as TensorRT's builder reports them
+    activation_bytes: dict[str, int]  # by engine, as TensorRT's builder reports them; for `triton`, an estimate
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ def load_tensorrt_programs(bundle: Bundle, gpu: Gpu, device: CudaDevice) -> dict
     """The engines share one copy of the weights and, since they never run together, one scratch buffer."""
     plan = bundle.manifest.plan
     trt = import_module(plan.backend.replace("-", "_"))
+    if bundle.manifest.recipe.experts == "plugin":
+        import_module("moeforge.runtime.triton_plugins")
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
     engines = {}
     for graph in plan.graphs:

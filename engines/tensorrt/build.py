@@ -28,7 +28,8 @@ def write_graphs(model: ir.Model, job: Job) -> Plan:
     size = job.dimensions
     chunk = min(CHUNK, size.context)
     # With more rows than this, gathering each row's experts reads more bytes than reading all once.
-    decode_rows = min(job.max_batch, size.experts // size.top_k) if size.experts else job.max_batch
+    gathers = size.experts and job.experts == "standard"
+    decode_rows = min(job.max_batch, size.experts // size.top_k) if gathers else job.max_batch
 
     notes = lower(model, job)
     if not fuses_attention(size.head_size):
@@ -47,9 +48,8 @@ def compile_engines(plan: Plan, job: Job) -> Plan:
     activations = {}
     for graph, ranges in profiles(plan, job.max_batch).items():
         engine = engine_of(graph)
-        order = Order(
-            str(job.folder / graph), str(job.folder / engine), target.backend, target.capability, ranges, str(timings)
-        )
+        files = str(job.folder / graph), str(job.folder / engine)
+        order = Order(*files, target.backend, target.capability, ranges, str(timings), job.experts == "plugin")
         activations[engine] = compile_in_child(order, job.progress(f"Compiling {engine} for {target.name}"))
     _expect_no_copies(activations[engine_of(DECODE)], plan, job)
 
@@ -72,7 +72,7 @@ def profiles(plan: Plan, max_batch: int) -> dict[str, list[Ranges]]:
 def _expect_no_copies(activation_bytes: int, plan: Plan, job: Job) -> None:
     """Were Gather not fused into the sums after it, decode would still be right, but slow."""
     size = job.dimensions
-    if not size.experts:
+    if not size.experts or job.experts == "plugin":
         return
     weights = map_weights(job.folder)
     down = next(w for name, w in weights.items() if "experts.down_proj" in name and not name.endswith(".scales"))

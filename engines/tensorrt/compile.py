@@ -23,6 +23,7 @@ class Order:
     capability: int
     profiles: list[Ranges]
     timing_cache: str  # only mainline has one: TensorRT-RTX times nothing while it builds
+    plugins: bool = False
 
 
 def fuses_attention(head_size: int) -> bool:
@@ -37,6 +38,8 @@ def compile_engine(order: Order) -> None:
     from polygraphy.logger import G_LOGGER
 
     trt = importlib.import_module(order.library.replace("-", "_"))
+    if order.plugins:
+        importlib.import_module("moeforge.runtime.triton_plugins")
     G_LOGGER.module_severity = G_LOGGER.VERBOSE  # the level at which TensorRT reports its memory use
     G_LOGGER.colors = False
 

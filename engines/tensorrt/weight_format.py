@@ -4,8 +4,8 @@ import itertools
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import to_torch_dtype
 
+from moeforge.engines.gpu_experts import packed_codes
 from moeforge.engines.graph_edits import (
     add_node,
     append_node,
@@ -15,9 +15,8 @@ from moeforge.engines.graph_edits import (
     lazy_weight,
     nodes,
     projections,
-    width,
 )
-from moeforge.engines.quantize import BLOCK_SIZES, block_size, pack, quantize
+from moeforge.engines.quantize import Quantized
 from moeforge.export.lazy_weight import LazyWeight
 from moeforge.runtime.weight_file import AGAIN
 
@@ -68,45 +67,24 @@ def widen_one_layer_at_a_time(model: ir.Model) -> None:
     model.graph.sort()
 
 
-def quantize_experts(model: ir.Model, bits: int, half: ir.DataType) -> list[str]:
-    """Only the experts: TensorRT would widen a copy of any other matrix before each product."""
-    experts = list(nodes(model, "Experts"))
-    if not experts:
-        return [f"The weights stay at 16 bits: int{bits} on a GPU applies to experts, and this model has none."]
-    block = block_size(*(width(weight) for node in experts for weight in inputs(node)[3:]))
-    if block is None:
-        return [f"The experts stay at 16 bits: their widths are not multiples of {min(BLOCK_SIZES)}."]
-    for node, index in itertools.product(experts, (3, 4)):
-        node.replace_input_with(index, _dequantized(model, node, inputs(node)[index], bits, block, half))
-    return []
-
-
-def _dequantized(
-    model: ir.Model, node: ir.Node, weight: ir.Value, bits: int, block: int, half: ir.DataType
-) -> ir.Value:
+def attach_dequantized(half: ir.DataType, model: ir.Model, node: ir.Node, index: int, quantized: Quantized) -> None:
     """Decode fuses this into its sums. Prefill widens one copy, where other spellings make two or three."""
-    scale_type = to_torch_dtype(half) if half == ir.DataType.BFLOAT16 else torch.float32  # fp16's would underflow
-    quantized = quantize(lazy_weight(weight), bits, block, scale_type)
-    shape = quantized.codes.shape.numpy()
-    scales = initializer(model, f"{weight.name}.scales", quantized.scales)
+    name, shape, block = inputs(node)[index].name, quantized.codes.shape.numpy(), quantized.block
+    scales = initializer(model, f"{name}.scales", quantized.scales)
     (wide_scales,) = add_node(node, "Cast", [scales], to=ir.DataType.FLOAT)
-    if bits == 4:
-        codes = initializer(model, f"{weight.name}.int4", _as_int4(quantized.codes))
+    if quantized.bits == 4:
+        codes = initializer(model, f"{name}.int4", _Int4Weight(packed_codes(quantized).pieces, shape, torch.int8))
         (wide,) = add_node(node, "DequantizeLinear", [codes, wide_scales], axis=2, block_size=block)
     else:
         by_block = quantized.codes.map(lambda rows: rows, (*shape[:2], shape[2] // block, block), torch.int8)
-        (steps,) = add_node(node, "Cast", [initializer(model, f"{weight.name}.int8", by_block)], to=ir.DataType.FLOAT)
+        (steps,) = add_node(node, "Cast", [initializer(model, f"{name}.int8", by_block)], to=ir.DataType.FLOAT)
         (column,) = add_node(node, "Unsqueeze", [wide_scales, integers(node, -1)])
         (blocks,) = add_node(node, "Mul", [steps, column])
         (wide,) = add_node(node, "Reshape", [blocks, integers(node, *shape)])
-    return add_node(node, "Cast", [wide], to=half)[0]
-
-
-def _as_int4(codes: LazyWeight) -> LazyWeight:
-    """Written as packed bytes, and described as ONNX's signed 4-bit type, which torch lacks."""
-    packed = codes.map(lambda rows: pack(rows.view(torch.uint8) & 15, 4), codes.shape.numpy(), torch.uint8)
-    return _Int4Weight(packed.pieces, codes.shape.numpy(), torch.uint8)
+    node.replace_input_with(index, *add_node(node, "Cast", [wide], to=half))
 
 
 class _Int4Weight(LazyWeight):
+    """Written as packed bytes, and described as ONNX's signed 4-bit type, which torch lacks."""
+
     dtype = ir.DataType.INT4
