@@ -1,7 +1,8 @@
 # make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder]
 # make gate   [MODEL=granite] [TEXT=file] [BASELINE=report.json] [BUDGET=file.toml] [REPORT=folder]
 # make test | test-thorough | test-gpu | lint | bench
-# Every target sets up .venv first.
+# make bench-gpu [LAYERS=16] [MINUTES=7.5]
+# Every target sets up .venv first. But given a PYTHON, test-gpu, bench-gpu and TARGET=triton use it as it is.
 
 MODEL ?= granite
 PYTHON ?= python3
@@ -11,20 +12,37 @@ INSTALLED := .venv/installed
 FOLDERS := engines export gates pipeline runtime serving triton_ops
 
 # Values reach the shell as environment variables, so spaces and quotes in a path stay text.
-export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT
-BUILD = $(BIN)/moeforge build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECISION:+--precision "$$PRECISION"} \
+export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT LAYERS MINUTES
+BUILD = $(MOEFORGE) build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECISION:+--precision "$$PRECISION"} \
 	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"}
 
-.PHONY: engine gate test test-thorough test-gpu lint bench
+ifeq ($(origin PYTHON),file)
+GPU_SETUP := $(INSTALLED)
+GPU_PYTHON := $(BIN)/python
+else
+GPU_SETUP := links
+GPU_PYTHON := PYTHONPATH="$$PWD/build/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+endif
+ifeq ($(GPU_SETUP) $(value TARGET),links triton)
+SETUP := links
+MOEFORGE := $(GPU_PYTHON) -c 'from moeforge.pipeline.cli import main; main()'
+else
+SETUP := $(INSTALLED)
+MOEFORGE := $(BIN)/moeforge
+endif
+# By name, since collecting the other tests would import what a GPU machine may lack.
+GPU_TESTS := tests/triton_ops tests/engines/test_triton_target.py tests/test_gpu_benchmark.py tests/runtime/test_gpu.py
 
-engine: $(INSTALLED)
+.PHONY: engine gate test test-thorough test-gpu lint bench bench-gpu links
+
+engine: $(SETUP)
 	@$(BUILD)
 
 # Of one target. Builds first if the bundle is missing or out of date.
-gate: $(INSTALLED)
+gate: $(SETUP)
 	@case "$$TARGET" in *,*) echo "make gate takes one TARGET. Run it once for each." >&2; exit 2;; esac
 	@bundle=$$($(BUILD) --quiet) && \
-	$(BIN)/moeforge gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
+	$(MOEFORGE) gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
 		$${BASELINE:+--baseline "$$BASELINE"} $${BUDGET:+--budget "$$BUDGET"}
 
 test: $(INSTALLED)
@@ -33,15 +51,20 @@ test: $(INSTALLED)
 test-thorough: $(INSTALLED)
 	$(BIN)/pytest -m thorough
 
-test-gpu: $(INSTALLED)
-	$(BIN)/pytest -m gpu -rs
+test-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m pytest -m 'gpu and not thorough' -rs $(GPU_TESTS)
 
-# mypy needs each folder at the path that it is imported by.
-lint: $(INSTALLED)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+bench-gpu: $(GPU_SETUP)
+	@$(GPU_PYTHON) -m benchmarks.gpu $${LAYERS:+--layers "$$LAYERS"} $${MINUTES:+--minutes "$$MINUTES"}
+
+# Puts each folder at the path that it is imported by, for mypy and for running from a checkout.
+links:
 	@mkdir -p build/src/moeforge
 	@$(foreach folder,$(FOLDERS),ln -sfn ../../../$(folder) build/src/moeforge/$(folder);)
+
+lint: $(INSTALLED) links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 	MYPYPATH=build/src $(BIN)/mypy -p moeforge -p benchmarks
 
 bench: $(INSTALLED)

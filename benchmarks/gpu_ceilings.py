@@ -1,0 +1,48 @@
+"""What the hardware allows: its measured rates, and the tokens per second that they leave a model."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from moeforge.engines.footprint import take_census
+from moeforge.export.spec import DecoderSpec
+
+BATCH, REPEATS = 10, 5
+ITEM_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops: float
+
+    def tokens_per_second(self, spec: DecoderSpec, rows: int, tokens: int, past: int) -> float:
+        """Of one step that reads each weight it needs once. Tokens are taken to choose their experts evenly."""
+        census, mlp, count = take_census(spec), spec.sparse_layers[0], rows * tokens
+        chosen = census.experts * mlp.top_k / mlp.experts
+        reached = census.experts * (1 - (1 - mlp.top_k / mlp.experts) ** count)
+        read = census.active - chosen + reached + rows * (past + tokens) * census.cache_per_position
+        attention = 2 * len(spec.layers) * spec.heads * spec.head_size * (past + (tokens + 1) / 2)
+        products = count * (census.active - census.embeddings + attention) + rows * census.embeddings
+        return count / max(ITEM_BYTES * read / self.bytes_per_second, 2 * products / self.flops)
+
+
+def measure_ceilings(device: str, side: int) -> Ceilings:
+    """A copy of 16 square matrices, counting bytes read and written, and the product of two. All random, in bf16."""
+    source = torch.randn(16, side, side, dtype=torch.bfloat16, device=device)
+    destination = torch.empty_like(source)
+    copy = _seconds(lambda: destination.copy_(source))
+    product = _seconds(lambda: torch.mm(source[0], source[1].T, out=destination[0]))
+    return Ceilings(2 * source.nbytes / copy, 2 * side**3 / product)
+
+
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(1 + REPEATS):
+        start = time.perf_counter()
+        [work() for _ in range(BATCH)][-1].view(-1)[0].item()  # which waits for the GPU
+        times.append((time.perf_counter() - start) / BATCH)
+    return statistics.median(times[1:])
