@@ -26,7 +26,7 @@ from moeforge.runtime.self_check import position_errors
 from moeforge.runtime.throughput import DECODE_TOKENS, SHORT_PROMPT_TOKENS, Rate, decode_rate, prefill_rate
 
 NOISE_LIMIT = 2  # times the error of transformers in bfloat16
-WARM_UPS = 3  # torch.compile compiles, then records its CUDA graph, then replays it
+GRAPH_WARM_UPS = 3  # torch.compile compiles, then records its CUDA graph, then replays it
 MATRIX_SIDE = 8192
 LAYER_BYTES, OTHER_BYTES = 1.7e9, 9e9  # of GPU memory: both sides' weights, then the reference and activations
 
@@ -48,12 +48,13 @@ class Method:
     warm_ups: int
     repeats: int
 
-    def rate(self, run: Timed) -> Rate:
-        return Rate.of([run() for _ in range(self.warm_ups + self.repeats)][self.warm_ups :])
+    def rate(self, run: Timed, is_graphed: bool = False) -> Rate:
+        warm_ups = self.warm_ups * (GRAPH_WARM_UPS if is_graphed else 1)
+        return Rate.of([run() for _ in range(warm_ups + self.repeats)][warm_ups:])
 
 
 ONE_ROW, *MANY_ROWS = (Case(rows, SHORT_PROMPT_TOKENS, DECODE_TOKENS) for rows in (1, 16, 64))
-METHOD = Method([ONE_ROW, Case(1, 512), Case(1, 4096), *MANY_ROWS], checked_positions=16, warm_ups=WARM_UPS, repeats=5)
+METHOD = Method([ONE_ROW, Case(1, 512), Case(1, 4096), *MANY_ROWS], checked_positions=16, warm_ups=1, repeats=5)
 
 
 def main(layers: int = 16, minutes: float = 7.5) -> None:
@@ -147,12 +148,13 @@ def _time_peer(
         ids = torch.tensor(prompts[case], device=model.device)
         make = partial(decoding, steps=case.steps) if case.steps else prefilling
         try:
-            rates[case][way] = method.rate(make(model, ids, experts=experts, compiled=compiled))
+            run = make(model, ids, experts=experts, compiled=compiled)
+            rates[case][way] = method.rate(run, is_graphed=compiled)
             _log(f"{case}, transformers with {way}: {_cell(rates[case][way])}")
-        except RuntimeError as error:  # the base of the compiler's errors, and of running out of memory
+        except Exception as error:  # the compiler's have no narrower base, and must not cost the other figures
             if not compiled:
                 raise
-            print(f"{case}: transformers failed with {way}: {str(error).strip().splitlines()[0]}")
+            print(f"{case}: transformers failed with {way}: {error!r:.200}")
         longest = max(longest, time.time() - start)
     return rates
 

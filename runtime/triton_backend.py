@@ -50,7 +50,7 @@ def _rows_that_fit(bundle: Bundle) -> int:
 
 
 class TritonBackend:
-    @torch.inference_mode()
+    @torch.inference_mode(False)  # or a caller's mode would make buffers that only that mode may update
     def __init__(self, manifest: Manifest, graph: ir.Graph, weights: Mapping[str, Tensor], rows: int) -> None:
         assert manifest.plan.gpu is not None
         self.rows, self._size = rows, manifest.dimensions
@@ -66,7 +66,6 @@ class TritonBackend:
         self._integers = torch.zeros(length, dtype=torch.int64, device=DEVICE)
         self._graphs = None if INTERPRETED else CudaGraphs()
 
-    @torch.inference_mode()
     def run(self, step: Step) -> dict[str, Floats]:
         rows, tokens = step.input_ids.shape
         staged = self._staged.numpy()
@@ -86,11 +85,9 @@ class TritonBackend:
             for name, shape in shapes.items()
         }
 
-    @torch.inference_mode()
     def move_row(self, source: int, destination: int, length: int) -> None:
         self._caches[:, destination, :, :length] = self._caches[:, source, :, :length]
 
-    @torch.inference_mode()
     def clear_row(self, row: int, length: int) -> None:
         self._caches[:, row, :, :length] = 0
 
@@ -115,14 +112,17 @@ class CudaGraphs:
     def replay(self, key: object, enqueue: Callable[[], Outputs]) -> Outputs:
         """Captures `enqueue` if the `key` is new. Running it twice must be the same as running it once."""
         if key not in self._captured:
-            # A first run compiles the kernels and gives cuBLAS a workspace for this stream, which a capture may not.
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                enqueue()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                outputs = enqueue()
-            self._captured[key] = graph, outputs
+            self._captured[key] = self._capture(enqueue)
         graph, outputs = self._captured[key]
         graph.replay()
         return outputs
+
+    @torch.inference_mode(False)  # a capture makes state in torch that later captures, in any mode, update
+    def _capture(self, enqueue: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
+        # A first run compiles the kernels and gives cuBLAS a workspace for this stream, which a capture may not.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            enqueue()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            return graph, enqueue()

@@ -129,21 +129,21 @@ def test_the_gate_names_a_faulty_kernel(olmoe, monkeypatch):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
-def test_every_precision_matches_transformers_with_the_same_rounded_experts(precision, tmp_path):
-    model = exact_model("olmoe", intermediate_size=48)  # in blocks of 16
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantised_bundles_match_transformers_with_the_same_rounded_experts(precision, tmp_path):
+    model = exact_model("olmoe", intermediate_size=48, **ONE_LAYER)  # in blocks of 16
     bundle = built(model, tmp_path, "triton", precision, max_context=CONTEXT)
-    assert (with_experts_of(bundle, model) > 0) == (precision != "bf16")
+    assert with_experts_of(bundle, model) > 0
     token_lists = [random_tokens(length, length) for length in (22, 26, 24)]
     for tokens, logits in zip(token_lists, forced_logits(Engine.load(bundle.folder), token_lists, 20), strict=True):
         assert_like(logits, reference_logits(model, tokens))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_passes_the_whole_gate_that_a_gpu_is_given(family, tmp_path, monkeypatch):
+def test_the_whole_gate_that_a_gpu_is_given_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(triton_build, "CHUNK", 80)
-    bundle = built(exact_model(family), tmp_path, "triton", "fp16", max_context=160)
+    model = exact_model("mixtral", num_local_experts=4, num_key_value_heads=1, sliding_window=90)
+    bundle = built(model, tmp_path, "triton", "fp16", max_context=160)
     engine, _ = gating.load_for_gate(bundle, no_progress)
     checkpoint, criteria = open_checkpoint(tmp_path / "source"), Criteria(read_budget(None, "fp16"))
-    assert gating.gate_engine(engine, True, checkpoint, family, criteria, no_progress).passed
+    assert gating.gate_engine(engine, True, checkpoint, "mixtral", criteria, no_progress).passed

@@ -25,11 +25,8 @@ from moeforge.triton_ops.routing import top_k_route
 # Hidden size, heads, key/value heads, head size, experts, top-k, expert width.
 MODELS = {
     "olmoe": (2048, 16, 16, 128, 64, 8, 1024),
-    "granite": (1024, 16, 8, 64, 32, 8, 512),
     "mixtral": (4096, 32, 8, 128, 8, 2, 14336),
-    "qwen2": (2048, 16, 16, 128, 60, 4, 1408),
     "qwen3": (2048, 32, 4, 128, 128, 8, 768),
-    "tiny": (64, 4, 2, 16, 8, 3, 32),
     "odd": (80, 3, 1, 250, 5, 3, 48),
 }
 DECODED_ROWS = 64

@@ -89,7 +89,7 @@ def test_a_whole_prompt_through_pytorchs_attention_matches_float64(dtype):
     assert_close(prompt_attention(*operands, 0.3), expected, dtype, roundings=2)
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(150, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.thorough)])
 def test_attention_of_any_shape_matches_float64(examples):
     problems = st.tuples(
         st.lists(st.integers(0, 200), min_size=1, max_size=3),

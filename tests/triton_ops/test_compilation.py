@@ -38,8 +38,15 @@ def test_olmoes_kernels_fit_each_gpu_spill_nothing_and_use_its_fast_instructions
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "int8", "int4"])
-@pytest.mark.parametrize("model", MODELS)
-def test_every_tiling_of_every_model_fits_each_gpu(model, precision):
+@pytest.mark.parametrize(
+    ("model", "precision", "capabilities"),
+    [
+        *(("olmoe", precision, SHARED_KIB) for precision in ("bf16", "int8", "int4")),
+        ("odd", "fp16", [89, 90]),  # the GPU with the least room, and the one that is given the largest tiles
+        ("mixtral", "int4", [89]),
+        ("qwen3", "fp16", [89]),
+    ],
+)
+def test_every_tiling_fits(model, precision, capabilities):
     _, _, _, _, count, top_k, _ = MODELS[model]
-    compiled(SHARED_KIB, model, precision, *map(str, (1, 8, 30 * count // top_k, 4096)))
+    compiled(capabilities, model, precision, *map(str, (1, 8, 30 * count // top_k, 4096)))

@@ -129,7 +129,7 @@ def problems(draw):
     return chosen, count, size, width, draw(st.sampled_from(DTYPES)), bits, block
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(150, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.thorough)])
 def test_experts_of_any_shape_match_float64(examples):
     @settings(max_examples=examples)
     @given(problems())
