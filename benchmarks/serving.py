@@ -98,7 +98,7 @@ def main(
     print("| Clients | Engine, tokens/s | Server, tokens/s | Ratio | First token, ms | Between tokens, ms |")
     print("|---|---|---|---|---|---|")
     with running_server(bundle, threads, stream_interval) as port:
-        for count in (1, clients):
+        for count in sorted({1, clients}):
             prompts = random.integers(vocabulary, size=(count, SHORT_PROMPT_TOKENS)).tolist()
             runs = [
                 (generated_rate(engine, prompts, length), served(port, [(prompt, length) for prompt in prompts]))

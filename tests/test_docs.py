@@ -7,6 +7,7 @@ import pytest
 
 from moeforge.gates.budget import DEFAULT_BUDGETS, LIMITS, read_budget
 from moeforge.pipeline import export
+from tests.serving.servers import in_a_thread
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,6 +21,14 @@ def test_the_python_example_runs(olmoe, tmp_path, monkeypatch):
     names = {}
     exec(example("docs/run.md").replace('"granite"', repr(str(olmoe.source))), names)
     assert names["logits"].shape == (3, 300)
+
+
+def test_the_servers_example_streams_a_chat_to_its_end(olmoe):
+    names = {}
+    with in_a_thread(olmoe.bundle) as server:
+        code = example("docs/serve.md").replace(":8000", f":{server.port}").replace("granite-cpu-int8", "bundle")
+        exec(code, names)
+    assert names["chunk"].choices[0].finish_reason in ("stop", "length")
 
 
 def test_the_onnx_example_gives_the_engines_logits(olmoe, engine, tmp_path, monkeypatch):

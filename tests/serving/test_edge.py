@@ -52,4 +52,7 @@ def test_a_moved_bundle_runs_and_serves_with_no_torch_source_or_network(request,
             assert server.complete(prompt="Low tide", temperature=0)["choices"][0]["text"] == expected.text
     assert subprocess.run([tools / "moeforge", "run", tmp_path, "--prompt", "a"], **bare).returncode == 2
     assert subprocess.run([tools / "moeforge", "bench", moved], **bare).returncode == 0
-    assert subprocess.run([tools / "moeforge", "build", "granite"], **bare).returncode == 2
+    source = save(tiny_model("olmoe"), tmp_path / "source")
+    refused = subprocess.run([tools / "moeforge", "build", source, "--target", "cpu"], capture_output=True, **bare)
+    assert refused.returncode == 2
+    assert b"`pip install .`" in refused.stderr

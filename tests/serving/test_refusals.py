@@ -97,6 +97,7 @@ def test_a_body_over_the_limit_gets_a_413_whether_or_not_its_length_is_declared(
     server, body = start(max_body_bytes=100), json.dumps(VALID[COMPLETIONS]).encode()
     assert server.send(COMPLETIONS, body.ljust(100)).status == 200
     assert refusal(server.send(COMPLETIONS, b"", {"Content-Length": str(10**12)}))[0] == 413
+    assert refusal(server.send(COMPLETIONS, b" " * 20_000_000))[0] == 413
     assert refusal(server.send(COMPLETIONS, iter([body, b" " * 100])))[0] == 413
 
 
