@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import resources
 
 import onnx_ir as ir
@@ -16,7 +17,8 @@ from moeforge.export.checkpoint import Checkpoint
 from moeforge.export.decoder import Decoder
 from moeforge.export.probes import probe_directions
 from moeforge.export.rope import rope_tables
-from moeforge.export.spec import DecoderSpec
+from moeforge.export.spec import DecoderSpec, SparseSpec
+from moeforge.export.unroll import unroll
 from moeforge.export.weights import find_weights
 
 OPSET = 24
@@ -25,12 +27,13 @@ OPSET = 24
 def trace(checkpoint: Checkpoint, context: int) -> ir.Model:
     """The model for up to `context` positions. Its weights are `LazyWeight`s, read when it is saved."""
     spec = checkpoint.architecture.spec
-    with FakeTensorMode():
-        decoder = Decoder(spec, context).eval().requires_grad_(False)
-        example = _example_inputs(spec)
-    weights = find_weights(checkpoint, {name: tuple(p.shape) for name, p in decoder.named_parameters()})
+    with torch.device("meta"):
+        shapes = {name: tuple(parameter.shape) for name, parameter in Decoder(spec, context).named_parameters()}
+    weights = find_weights(checkpoint, shapes)
 
-    model = _export(decoder, example)
+    kinds = tuple(dict.fromkeys(spec.layers))
+    model = _export(replace(spec, layers=kinds), context)
+    unroll(model, list(map(kinds.index, spec.layers)), [isinstance(kind.mlp, SparseSpec) for kind in kinds])
     cos, sin = rope_tables(spec.rope, context)
     tables = {"cos": cos.numpy(), "sin": sin.numpy(), "probe_directions": probe_directions(spec.hidden)}
     for name, tensor in (weights | {name: ir.tensor(table) for name, table in tables.items()}).items():
@@ -55,7 +58,10 @@ def _example_inputs(spec: DecoderSpec) -> tuple[object, ...]:
     return *integers, [(torch.empty(cache), torch.empty(cache)) for _ in spec.layers]
 
 
-def _export(decoder: Decoder, example: tuple[object, ...]) -> ir.Model:
+def _export(spec: DecoderSpec, context: int) -> ir.Model:
+    with FakeTensorMode():
+        decoder = Decoder(spec, context).eval().requires_grad_(False)
+        example = _example_inputs(spec)
     rows, tokens, wanted, capacity = map(torch.export.Dim, ("rows", "tokens", "wanted", "capacity"))
     layers = range(len(decoder.layers))
     caches = [f"{kind}_cache.{layer}" for layer in layers for kind in ("key", "value")]

@@ -27,6 +27,7 @@ CASES = {
     "mixtral": ("mixtral", {}),
     "mixtral with a window and yarn": ("mixtral", {"sliding_window": 9, "head_dim": 32, **YARN}),
     "qwen2": ("qwen2_moe", {}),
+    "qwen2 with kinds of layer that recur": ("qwen2_moe", {"num_hidden_layers": 5, "mlp_only_layers": [0, 3]}),
     "qwen2 with a dense and a sliding layer": ("qwen2_moe", {"mlp_only_layers": [1], "qkv_bias": False, **SLIDING}),
     "qwen3": ("qwen3_moe", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3 with a window, half dense": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False, **SLIDING}),

@@ -10,9 +10,9 @@ def one_trace_for_each_architecture(monkeypatch):
     """These tests build hundreds of bundles, and a trace, which has no weights, is most of each build."""
     export = trace._export
 
-    def remembered(decoder, example):
-        if decoder.spec not in TRACED:
-            TRACED[decoder.spec] = export(decoder, example)
-        return TRACED[decoder.spec].clone()
+    def remembered(spec, context):
+        if (spec, context) not in TRACED:
+            TRACED[spec, context] = export(spec, context)
+        return TRACED[spec, context].clone()
 
     monkeypatch.setattr(trace, "_export", remembered)
