@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from moeforge.runtime.errors import BundleError
 
 MANIFEST = "manifest.json"
@@ -36,6 +38,7 @@ class Recipe:
     max_batch: int
     versions: dict[str, str]
     experts: str = "standard"  # or "plugin"
+    calibration: str | None = None  # the hash of the user's calibration text
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,13 @@ class Manifest:
     gate: dict[str, Any]  # the verdict and its headline figures
 
     def as_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
+        fields = asdict(self)
+        return json.dumps({"format_version": FORMAT_VERSION, **fields, "checksum": _checksum(fields)}, indent=2) + "\n"
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values, so that an editor's line ends or byte-order mark do no harm."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
 def engine_of(graph: str) -> str:
@@ -112,6 +121,8 @@ def read_manifest(folder: Path) -> Manifest:
         fields = json.loads(file.read_bytes())
         version = fields.pop("format_version")
         if version == FORMAT_VERSION:
+            if "checksum" in fields and fields.pop("checksum") != _checksum(fields):
+                raise ValueError("it does not match its checksum")
             if gpu := fields["plan"].get("gpu"):
                 fields["plan"]["gpu"] = GpuPlan(**gpu)
             parts = {"origin": Origin, "recipe": Recipe, "dimensions": Dimensions, "plan": Plan}

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from moeforge.runtime import BundleError, Engine, RequestError
 from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import open_bundle
+from moeforge.runtime.manifest import read_manifest
 from tests.bundles import forced_logits
 from tests.tiny_models import random_tokens, reference_logits, tiny_tokenizer
 
@@ -162,6 +163,19 @@ def test_a_damaged_bundle_is_refused_by_name(damage, message, olmoe, tmp_path):
     damage(shutil.copytree(olmoe.bundle, tmp_path / "bundle"))
     with pytest.raises(BundleError, match=message):
         Engine.load(tmp_path / "bundle")
+
+
+@given(st.data())
+def test_no_flipped_bit_changes_a_manifest_unnoticed(olmoe, tmp_path_factory, data):
+    content, folder = bytearray((olmoe.bundle / "manifest.json").read_bytes()), tmp_path_factory.mktemp("flipped")
+    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    (folder / "manifest.json").write_bytes(content)
+    try:
+        found = read_manifest(folder)
+    except BundleError as error:
+        assert "manifest.json" in str(error)  # noqa: PT017
+    else:  # the "e" of a number became "E", say
+        assert found == read_manifest(olmoe.bundle)
 
 
 def test_a_moved_bundle_generates_without_torch_or_telemetry(olmoe, engine, tmp_path, monkeypatch):

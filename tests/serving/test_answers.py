@@ -1,6 +1,5 @@
 """What OpenAI's own client gets, held against transformers and the engine."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from moeforge.runtime.manifest import read_manifest
 from tests.serving.servers import events, until
 from tests.tiny_models import random_tokens, reference_logits, tiny_tokenizer
 
@@ -150,9 +150,9 @@ def test_a_chat_with_no_limit_may_fill_the_context(server):
 
 def test_a_bundle_with_no_tokenizer_gives_token_ids_under_its_folders_name(olmoe, engine, start, tmp_path):
     folder = shutil.copytree(olmoe.bundle, tmp_path / "bare model")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["files"]["tokenizer.json"]
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    manifest = read_manifest(folder)
+    del manifest.files["tokenizer.json"]
+    (folder / "manifest.json").write_text(manifest.as_json())
     server = start(folder)
 
     (choice,) = server.complete(prompt=[4, 5], temperature=0)["choices"]
