@@ -19,7 +19,7 @@ from moeforge.export.lazy_weight import LazyWeight
 from moeforge.export.tensor_files import StoredTensor
 from moeforge.export.trace import trace
 from moeforge.gates.reference import Reference
-from moeforge.pipeline.assembling import dimensions_of
+from moeforge.pipeline.traced import dimensions_of
 from moeforge.runtime import Engine
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.bundle import Bundle

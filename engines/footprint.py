@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moeforge.engines.quantize import BLOCK_SIZES
+from moeforge.engines.quantize import BLOCK_SIZES, INT8_BLOCK
 from moeforge.engines.targets import EXPERT_BITS
 from moeforge.export.decoder import Decoder
 from moeforge.export.spec import DecoderSpec
@@ -12,8 +12,8 @@ from moeforge.export.spec import DecoderSpec
 FLOAT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 GATE_BYTES = 10**9  # logits and activations
 GPU_WORKING_BYTES = 5 * 10**8  # engines, buffers and a chunk's activations
-LOADED_SHARE = 1.25  # the CPU's kernels repack the weights, and add a sum for each block
-SCALE_BYTES_PER_WEIGHT = 4 / max(BLOCK_SIZES)
+CPU_WORKING_BYTES = 3 * 10**8  # Python, the compiler and a chunk's activations
+SCALE_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,15 @@ def take_census(spec: DecoderSpec) -> Census:
 
 
 def weight_bytes(census: Census, precision: str, backend: str = "cpu") -> int:
-    """At int4 only the experts have 4 bits. On a GPU only they are quantised at all, with 16-bit scales."""
+    """At int4 only the experts have 4 bits; a few sensitive layers may not. On a GPU only experts are quantised."""
     if precision in FLOAT_BYTES:
         return census.total * FLOAT_BYTES[precision]
-    if backend != "cpu":
-        per_expert_weight = EXPERT_BITS[precision] / 8 + SCALE_BYTES_PER_WEIGHT / 2
-        return round(census.experts * per_expert_weight + 2 * (census.total - census.experts))
-    codes = census.experts * EXPERT_BITS[precision] / 8 + (census.total - census.experts)
-    return round(codes + census.total * SCALE_BYTES_PER_WEIGHT)
+    on_cpu_at_8 = 1 + SCALE_BYTES / INT8_BLOCK
+    per_expert_weight = EXPERT_BITS[precision] / 8 + SCALE_BYTES / max(BLOCK_SIZES)
+    if backend == "cpu" and precision == "int8":
+        per_expert_weight = on_cpu_at_8
+    others = (census.total - census.experts) * (on_cpu_at_8 if backend == "cpu" else 2)
+    return round(census.experts * per_expert_weight + others)
 
 
 def running_bytes(census: Census, precision: str, backend: str, context: int) -> int:
@@ -62,7 +63,7 @@ def running_bytes(census: Census, precision: str, backend: str, context: int) ->
     weights, cache = weight_bytes(census, precision, backend), census.cache_per_position * context
     quantized = precision in EXPERT_BITS
     if backend == "cpu":
-        return round(weights * (LOADED_SHARE if quantized else 1)) + 4 * cache
+        return weights + (2 if quantized else 4) * cache + CPU_WORKING_BYTES
     widened_in_prefill = 2 * census.largest_layer if quantized else 0
     return weights + 2 * cache + widened_in_prefill + GPU_WORKING_BYTES
 
@@ -70,7 +71,6 @@ def running_bytes(census: Census, precision: str, backend: str, context: int) ->
 def building_bytes(census: Census, precision: str, backend: str) -> int:
     """RAM at the gate, which holds a CPU engine and then one layer and the embeddings of the float32 reference."""
     reference = 4 * (2 * census.largest_layer + 3 * census.embeddings)  # loading a layer copies it once
-    # A float32 engine's experts stay mapped from their file, which the system can drop and read again.
-    mapped = 4 * census.experts if precision == "fp32" else 0
-    engine = round(LOADED_SHARE * (weight_bytes(census, precision) - mapped)) if backend == "cpu" else 0
+    # Quantised weights and float32 experts stay mapped from their file, which the system can drop and read again.
+    engine = 5 * (census.total - census.experts) if (backend, precision) == ("cpu", "fp32") else 0  # repacked
     return GATE_BYTES + max(reference, engine)

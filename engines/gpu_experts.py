@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 import torch
 
-from moeforge.engines.graph_edits import initializer, inputs, lazy_weight, nodes, width
+from moeforge.engines.graph_edits import expert_bits, initializer, inputs, lazy_weight, nodes, width
 from moeforge.engines.quantize import BLOCK_SIZES, Quantized, block_size, pack, quantize
 from moeforge.export.lazy_weight import LazyWeight
 
@@ -28,7 +28,8 @@ def quantize_experts(model: ir.Model, bits: int | None, half: ir.DataType, attac
     scale_type = torch.bfloat16 if half == ir.DataType.BFLOAT16 else torch.float32  # fp16's would underflow
     for node in experts:
         for index in MATRICES:
-            attach(model, node, index, quantize(lazy_weight(inputs(node)[index]), bits, block, scale_type))
+            weight = lazy_weight(inputs(node)[index])
+            attach(model, node, index, quantize(weight, expert_bits(node, bits), block, scale_type))
     return []
 
 

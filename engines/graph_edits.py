@@ -7,6 +7,8 @@ from onnx_ir.passes import common as passes
 
 from moeforge.export.lazy_weight import LazyWeight
 
+SENSITIVE = "sensitive"  # calibration marks the Experts nodes that 4 bits would harm
+
 
 def nodes(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
     """The nodes of these types as the pass finds them, whatever it then adds."""
@@ -39,6 +41,10 @@ def width(value: ir.Value) -> int:
 def lazy_weight(value: ir.Value) -> LazyWeight:
     assert isinstance(value.const_value, LazyWeight), f"{value.name} is not a weight"
     return value.const_value
+
+
+def expert_bits(experts: ir.Node, wanted: int) -> int:
+    return 8 if SENSITIVE in experts.metadata_props else wanted
 
 
 def projections(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value, ir.Value]]:

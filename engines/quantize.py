@@ -8,6 +8,7 @@ from torch import Tensor
 from moeforge.export.lazy_weight import LazyWeight
 
 BLOCK_SIZES = (32, 16)
+INT8_BLOCK = 64  # on the CPU, where it divides the width
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ def quantize(weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype 
     """`scale_type` must have float32's range. The codes are chosen for the scales as it rounds them."""
 
     def scales(rows: Tensor) -> Tensor:
-        return _scales(rows.float().unflatten(-1, (-1, block)), bits, scale_type)
+        return block_scales(rows.float().unflatten(-1, (-1, block)), bits, scale_type)
 
     def codes(rows: Tensor) -> Tensor:
         blocks = rows.float().unflatten(-1, (-1, block))
-        steps = torch.round_(blocks / _scales(blocks, bits, scale_type).unsqueeze(-1))
+        steps = torch.round_(blocks / block_scales(blocks, bits, scale_type).unsqueeze(-1))
         return steps.clamp_(max=2 ** (bits - 1) - 1).to(torch.int8).flatten(-2)
 
     *leading, width = shape = weight.shape.numpy()
@@ -45,7 +46,7 @@ def quantize(weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype 
     )
 
 
-def _scales(blocks: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
+def block_scales(blocks: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
     if bits == 8:
         scales = blocks.abs().amax(-1) / 127  # TensorRT needs int8 scales to be positive
     else:

@@ -12,6 +12,7 @@ from moeforge.gates.budget import Budget
 from moeforge.gates.correctness import check_arithmetic, check_routing, check_weights, sparse_layer_numbers
 from moeforge.gates.errors import GateInputError
 from moeforge.gates.measure import Measurements, Subject, measure
+from moeforge.gates.overlap import expect_unseen
 from moeforge.gates.passages import Passage, choose_passages, groups
 from moeforge.gates.quality import check_baseline, check_quality, summarize
 from moeforge.gates.report import LayerRouting, Report, Span, WorstToken
@@ -38,6 +39,7 @@ def run_gate(subject: Subject, criteria: Criteria, engine_ran: bool, progress: P
     architecture = subject.checkpoint.architecture
     spec = architecture.spec
     _expect_comparable(subject)
+    expect_unseen(criteria.texts or (), subject.engine.bundle.folder)
     passages = choose_passages(subject.engine, spec, criteria.texts, brief=not engine_ran)
     input_hash = xxhash.xxh3_128_hexdigest(json.dumps([passage.tokens for passage in passages]).encode())
     if criteria.baseline and criteria.baseline.input_hash != input_hash:

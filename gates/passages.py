@@ -69,20 +69,19 @@ def encode(text: Text, tokenizer: Tokenizer) -> list[int]:
 
 def _probe(engine: Engine, vocabulary: int) -> list[Named]:
     if engine.tokenizer:
-        named = [(text.name, _encode_probe(text, engine.tokenizer)) for text in probe_texts()]
+        named = [(text.name, encode_leniently(text, engine.tokenizer)) for text in probe_texts()]
         if all(tokens and max(tokens) < vocabulary for _, tokens in named):
             return named
     random = np.random.default_rng(0)
     return [("Random tokens", random.integers(vocabulary, size=length).tolist()) for length in RANDOM_LENGTHS]
 
 
-def _encode_probe(text: Text, tokenizer: Tokenizer) -> list[int]:
+def encode_leniently(text: Text, tokenizer: Tokenizer) -> list[int]:
     """A model that has no chat template, or no system role, reads the chat as plain text."""
     try:
         return encode(text, tokenizer)
     except RequestError:
-        assert not isinstance(text.content, str)
-        return tokenizer.encode("\n\n".join(message["content"] for message in text.content))
+        return tokenizer.encode(text.plain)
 
 
 def _user_text(engine: Engine, texts: Sequence[Text], vocabulary: int) -> list[Named]:

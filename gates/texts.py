@@ -16,14 +16,22 @@ class Text:
     name: str
     content: str | list[dict[str, str]]  # plain text, or the messages of a chat
 
+    @property
+    def plain(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n\n".join(m["content"] for m in self.content)
+
 
 def probe_texts() -> list[Text]:
-    return _records(resources.files(__package__).joinpath("probe.jsonl").read_text("utf-8"), "probe")
+    return packaged_texts(__package__, "probe")
 
 
-def read_texts(file: Path) -> list[Text]:
-    if file.stat().st_size > MAX_BYTES:
-        raise GateInputError(f"{file} is larger than the {MAX_BYTES // 10**6} MB that a gate takes. Shorten it.")
+def packaged_texts(package: str, name: str) -> list[Text]:
+    return _records(resources.files(package).joinpath(f"{name}.jsonl").read_text("utf-8"), name)
+
+
+def read_texts(file: Path, max_bytes: int = MAX_BYTES) -> list[Text]:
+    if file.stat().st_size > max_bytes:
+        raise GateInputError(f"{file} is larger than the limit of {max_bytes // 10**6} MB. Shorten it.")
     try:
         content = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -8,6 +8,7 @@ from typing import TypedDict, Unpack
 
 from moeforge.engines.targets import Target, find_targets
 from moeforge.gates.budget import Budget, read_budget
+from moeforge.pipeline.calibration_text import digest, read_calibration_text
 from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source, find_source, weights_hash
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     precision: str | None  # default: the target's own
     max_context: int  # default 4096
     max_batch: int  # default 16
+    calibration_text: str | os.PathLike[str] | None  # for int4; by default the model writes its own
     experts: str  # "standard", the default, or "plugin"
     budget: str | os.PathLike[str] | None
     progress: Progress
@@ -50,15 +52,21 @@ def build_all(
     precision: str | None = None,
     max_context: int = 4096,
     max_batch: int = 16,
+    calibration_text: str | os.PathLike[str] | None = None,
     experts: str = "standard",
     budget: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> list[Path]:
     """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
+    texts = read_calibration_text(Path(calibration_text)) if calibration_text else None
     recipes = {
-        chosen: Recipe(chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen), experts)
+        chosen: Recipe(
+            chosen.name, chosen.precision(precision), max_context, max_batch, _versions(chosen), experts, digest(texts)
+        )
         for chosen in find_targets(target, experts)
     }
+    if texts and precision != "int4":
+        raise PipelineError("--calibration-text is for --precision int4 only. Add that, or leave the text out.")
     if not 2 <= max_context <= MAX_CONTEXT:
         raise PipelineError(f"--max-context must be from 2 to {MAX_CONTEXT}, not {max_context}.")
     if not 1 <= max_batch <= MAX_BATCH:
@@ -83,7 +91,7 @@ def build_all(
         if commissions:
             from moeforge.pipeline.assembling import assemble
 
-            assemble(source, commissions, progress)
+            assemble(source, commissions, texts, progress)
     return list(folders.values())
 
 

@@ -32,10 +32,13 @@ def build(
     output: Annotated[
         Path | None, Option(help="With several targets, their parent.", show_default="bundles/MODEL-TARGET-PRECISION")
     ] = None,
-    target: Annotated[str, Option(help="cpu, cuda, a GPU such as sm89 or rtx4090, or a list: a,b.")] = "auto",
+    target: Annotated[str, Option(help="cpu, cuda, triton, a GPU such as sm89 or rtx4090, or a list: a,b.")] = "auto",
     precision: Annotated[str | None, Option(help="fp32, bf16, fp16, int8 or int4.", show_default="by target")] = None,
     max_context: Annotated[int, Option(help="The most tokens in one sequence.")] = 4096,
     max_batch: Annotated[int, Option(help="The most sequences at once.")] = 16,
+    calibration_text: Annotated[
+        Path | None, Option(help="Text or JSON Lines to round int4 weights for.", show_default="the model's own")
+    ] = None,
     experts: Annotated[
         Literal["standard", "plugin"], Option(help="plugin: our sparse kernels inside mainline TensorRT.")
     ] = "standard",
@@ -53,6 +56,7 @@ def build(
             precision=precision,
             max_context=max_context,
             max_batch=max_batch,
+            calibration_text=calibration_text,
             experts=experts,
             budget=budget,
             progress=progress,
@@ -212,6 +216,15 @@ def convert(
             progress=progress,
         )
     print(folder)
+
+
+@app.command()
+def doctor() -> None:
+    """List the GPU, driver, libraries and usable targets, with the cure for each thing missing."""
+    from moeforge.pipeline.doctor import examine
+    from moeforge.pipeline.summaries import table
+
+    print(*map(table, examine()), sep="\n\n")
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from moeforge.export.spec import DecoderSpec
 from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source
+from moeforge.runtime.caches import cache_folder
 
 
 def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commission]) -> None:
@@ -18,7 +19,10 @@ def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commiss
     sizes = {name: source.sizes.get(name, 0) for name in source.needed_files()}
     converted = sum(sizes.values()) if source.is_native else 0
     kinds = {(each.recipe.precision, each.target.backend) for each in commissions}  # each kind's weights are shared
+    cached = weight_bytes(census, "int4") if commissions[0].recipe.precision == "int4" else 0  # by calibration
     writes = [(commissions[0].workspace.output.parent, sum(weight_bytes(census, *kind) for kind in kinds) + converted)]
+    if cached:
+        writes.append((next(folder for folder in cache_folder().absolute().parents if folder.is_dir()), cached))
     if source.folder is None:
         snapshot = source.fetch([])
         writes.append((snapshot, sum(size for name, size in sizes.items() if not (snapshot / name).exists())))

@@ -1,6 +1,7 @@
 """Lowers the traced graph for the CPU: onto our own kernels if it is quantised, else onto ONNX Runtime's."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 
 import onnx_ir as ir
@@ -10,9 +11,9 @@ from moeforge.engines.cpu.buffers import share_buffers
 from moeforge.engines.cpu.experts import fuse_experts
 from moeforge.engines.cpu.instructions import write_program
 from moeforge.engines.cpu.norms import fuse_norms
-from moeforge.engines.graph_edits import initializer, inputs, nodes, projections, tidy, width
+from moeforge.engines.graph_edits import expert_bits, initializer, inputs, nodes, projections, tidy, width
 from moeforge.engines.job import Job
-from moeforge.engines.quantize import BLOCK_SIZES, block_size
+from moeforge.engines.quantize import BLOCK_SIZES, INT8_BLOCK, block_size
 from moeforge.engines.store import store_weights
 from moeforge.engines.targets import EXPERT_BITS
 from moeforge.runtime.cpu.program import CPU_KERNELS, PROGRAM
@@ -20,7 +21,6 @@ from moeforge.runtime.manifest import Plan
 
 GRAPH = "model.onnx"
 CHUNK = 512
-INT8_BLOCK = 64
 
 
 def build_cpu(model: ir.Model, job: Job) -> Plan:
@@ -28,7 +28,8 @@ def build_cpu(model: ir.Model, job: Job) -> Plan:
     if job.precision not in EXPERT_BITS:
         return Plan("cpu", chunk, GRAPH, notes=_for_onnx_runtime(model, job))
 
-    experts = [matrix for node in nodes(model, "Experts") for matrix in inputs(node)[3:]]
+    bits = EXPERT_BITS[job.precision]
+    experts = {matrix: expert_bits(node, bits) for node in nodes(model, "Experts") for matrix in inputs(node)[3:]}
     widths = {width(matrix) for matrix in (*experts, *(matrix for *_, matrix in projections(model)))}
     if block_size(*widths) is None:
         note = f"The weights stay in float32: their widths are not all multiples of {min(BLOCK_SIZES)}."
@@ -47,11 +48,13 @@ def _for_onnx_runtime(model: ir.Model, job: Job) -> list[str]:
     return notes
 
 
-def _for_kernels(model: ir.Model, job: Job, experts: list[ir.Value]) -> list[str]:
+def _for_kernels(model: ir.Model, job: Job, experts: Mapping[ir.Value, int]) -> list[str]:
     def format_of(matrix: ir.Value) -> tuple[int, int]:
         # The other matrices are few, and far more sensitive.
-        bits = EXPERT_BITS[job.precision] if matrix in experts else 8
-        block = INT8_BLOCK if bits == 8 and width(matrix) % INT8_BLOCK == 0 else block_size(width(matrix))
+        if experts.get(matrix) == 4:
+            bits, block = 4, block_size(*map(width, experts))  # the block that calibration rounded for
+        else:
+            bits, block = 8, INT8_BLOCK if width(matrix) % INT8_BLOCK == 0 else block_size(width(matrix))
         assert block is not None
         return bits, block
 

@@ -7,7 +7,17 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 
 from moeforge.engines.cpu.experts import kernel_attributes, kernel_matrices
 from moeforge.engines.cpu.weight_format import add_quantized
-from moeforge.engines.graph_edits import add_node, initializer, inputs, integers, nodes, producer, replace, width
+from moeforge.engines.graph_edits import (
+    add_node,
+    expert_bits,
+    initializer,
+    inputs,
+    integers,
+    nodes,
+    producer,
+    replace,
+    width,
+)
 from moeforge.engines.narrow import narrow_weight
 
 LEAST_WIDTH, WIDTH_MULTIPLE = 16, 8
@@ -25,7 +35,7 @@ def fuse_experts(model: ir.Model, bits: int | None, half: ir.DataType) -> list[s
         ]
     quantizable = bool(widths) and not any(size % QUANTIZED_WIDTH_MULTIPLE for size in widths)
     for node in experts:
-        _fuse(model, node, bits if quantizable else None, half)
+        _fuse(model, node, expert_bits(node, bits) if bits and quantizable else None, half)
     if bits and not quantizable:
         return [
             f"The weights stay at 16 bits: int{bits} on CUDA applies to experts "

@@ -7,7 +7,7 @@ import numpy as np
 
 from moeforge.engines.cpu import build as cpu_build
 from moeforge.export.spec import Rope
-from moeforge.pipeline import assembling
+from moeforge.pipeline import traced
 from moeforge.runtime.cpu.backend import KernelBackend
 from moeforge.runtime.cpu_backend import CpuBackend
 from moeforge.runtime.weight_file import WEIGHT_INDEX, WEIGHTS
@@ -22,7 +22,7 @@ def in_spec(change):
     """The decoder is traced from a changed spec."""
 
     def plant(patch):
-        trace = assembling.trace
+        trace = traced.trace
 
         def faulty_trace(checkpoint, context):
             architecture = replace(checkpoint.architecture, spec=change(checkpoint.architecture.spec))
@@ -31,7 +31,7 @@ def in_spec(change):
                 tensors = {name: tensor for name, tensor in tensors.items() if name.split(".")[-2][1:] != "_norm"}
             return trace(replace(checkpoint, architecture=architecture, tensors=tensors), context)
 
-        patch.setattr(assembling, "trace", faulty_trace)
+        patch.setattr(traced, "trace", faulty_trace)
 
     return plant
 
@@ -113,7 +113,7 @@ def leave_a_cache_row_stale(patch):
 
 
 def swap_two_tokens(patch):
-    write = assembling._write_tokenizer
+    write = traced._write_tokenizer
 
     def faulty_write(tokenizer, folder):
         special_tokens = write(tokenizer, folder)
@@ -123,7 +123,7 @@ def swap_two_tokens(patch):
         (folder / "tokenizer.json").write_text(json.dumps(content))
         return special_tokens
 
-    patch.setattr(assembling, "_write_tokenizer", faulty_write)
+    patch.setattr(traced, "_write_tokenizer", faulty_write)
 
 
 # By name: the family to plant it in, how, the check that must fail, and words that it must use.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moeforge.pipeline import assembling, build
+from moeforge.pipeline import build, traced
 from moeforge.runtime import BundleError, Engine
 from tests.gates.faults import FAULTS
 from tests.tiny_models import save, tiny_model
@@ -24,7 +24,7 @@ def would_rebuild(source, **options):
         raise RebuiltError
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembling, "trace", stop)
+        patch.setattr(traced, "trace", stop)
         try:
             build(source, **{"target": "cpu"} | options)
         except RebuiltError:

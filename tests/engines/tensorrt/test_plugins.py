@@ -21,7 +21,7 @@ from moeforge.engines.tensorrt.build import write_graphs
 from moeforge.engines.unpack import stored_weights
 from moeforge.export.checkpoint import open_checkpoint
 from moeforge.export.trace import trace
-from moeforge.pipeline.assembling import dimensions_of
+from moeforge.pipeline.traced import dimensions_of
 from moeforge.runtime.gpu import Gpu
 from moeforge.runtime.progress import no_progress
 from moeforge.runtime.weight_file import map_weights

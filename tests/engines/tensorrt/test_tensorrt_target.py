@@ -11,7 +11,7 @@ from moeforge.engines.errors import BuildError
 from moeforge.engines.tensorrt import lower
 from moeforge.engines.tensorrt.build import profiles
 from moeforge.export.checkpoint import open_checkpoint
-from moeforge.pipeline import assembling, gate
+from moeforge.pipeline import assembling, gate, traced
 from moeforge.runtime.bundle import open_bundle
 from moeforge.runtime.ort_program import OrtProgram
 from tests.bundles import forced_logits
@@ -138,12 +138,12 @@ def test_a_decode_graph_that_copies_the_chosen_experts_fails_the_build(tmp_path,
 
 
 def test_an_input_that_tensorrt_ignores_fails_the_build(tmp_path, monkeypatch):
-    def trace_with_idle_input(*arguments, trace=assembling.trace):
+    def trace_with_idle_input(*arguments, trace=traced.trace):
         model = trace(*arguments)
         model.graph.inputs.append(ir.val("lengths", ir.DataType.INT64, ["rows"]))
         return model
 
-    monkeypatch.setattr(assembling, "trace", trace_with_idle_input)
+    monkeypatch.setattr(traced, "trace", trace_with_idle_input)
     with pytest.raises(BuildError, match=r"ignores an input of prefill\.onnx.*lengths"):
         built(exact_model("llama"), tmp_path, "sm89")
 
@@ -151,7 +151,7 @@ def test_an_input_that_tensorrt_ignores_fails_the_build(tmp_path, monkeypatch):
 @without_gpu
 def test_several_targets_share_one_trace_one_graph_check_and_one_file_of_weights(tmp_path, monkeypatch, moeforge):
     calls = []
-    for name in ("trace", "gate_engine"):
+    for name in ("trace_source", "gate_engine"):
         real = getattr(assembling, name)
         monkeypatch.setattr(assembling, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
     source = save(exact_model("olmoe"), tmp_path / "tiny")
@@ -162,7 +162,7 @@ def test_several_targets_share_one_trace_one_graph_check_and_one_file_of_weights
     folders = [tmp_path / "out" / name for name in ("tiny-sm86-bf16", "tiny-cpu-int8", "tiny-sm120-bf16")]
     assert printed == list(map(str, folders))
     assert moeforge(*command).stdout.split() == printed  # and does nothing
-    assert calls == ["trace", "gate_engine", "gate_engine"]
+    assert calls == ["trace_source", "gate_engine", "gate_engine"]
     first, _, last = map(open_bundle, folders)
     assert (first.folder / "weights.bin").samefile(last.folder / "weights.bin")
     assert first.manifest.files["decode.engine"] != last.manifest.files["decode.engine"]
