@@ -32,7 +32,7 @@ def bundle_summary(bundle: Mapping[str, Any]) -> str:
         options = '--chat --prompt "Why is the sky blue?"'
     else:
         options = '--prompt "Once upon a time"' if "tokenizer.json" in bundle["files"] else '--prompt "1 2 3"'
-    return _table([*rows, ("Next", f"{_command()} run {shlex.quote(bundle['bundle'])} {options}")])
+    return table([*rows, ("Next", f"{_command()} run {shlex.quote(bundle['bundle'])} {options}")])
 
 
 def model_summary(model: Mapping[str, Any]) -> str:
@@ -59,7 +59,7 @@ def model_summary(model: Mapping[str, Any]) -> str:
         )
         for need in model["needs"]
     ]
-    return f"{_table(head)}\n\n{_table(needs)}"
+    return f"{table(head)}\n\n{table(needs)}"
 
 
 def gate_summary(report: Report) -> str:
@@ -72,11 +72,11 @@ def gate_summary(report: Report) -> str:
                 f"{idle} experts were never chosen: their weights were checked, but they did not run.",
             )
         )
-    return f"{_table(rows)}\nGate {report.verdict}: {_figures(report.headline())}"
+    return f"{table(rows)}\nGate {report.verdict}: {_figures(report.headline())}"
 
 
 def throughput_summary(rates: Mapping[str, Mapping[str, float]]) -> str:
-    return _table(
+    return table(
         [(case, "{median:.1f} tokens/s ({lowest:.1f} to {highest:.1f})".format(**rate)) for case, rate in rates.items()]
     )
 
@@ -110,6 +110,6 @@ def _count(number: int) -> str:
     return f"{number / 1e9:.2f} B" if number >= 1e9 else f"{number / 1e6:.3g} M"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -19,6 +19,7 @@ class Gpu:
     capability: int  # 89 for 8.9
     memory_bytes: int
     identity: str  # of this very card and its driver
+    cuda: int = LEAST_CUDA  # the newest that its driver supports: 13020 for 13.2
 
 
 def require_gpu() -> Gpu:
@@ -42,6 +43,7 @@ def require_gpu() -> Gpu:
         capability=10 * major + minor,
         memory_bytes=checked(driver.cuDeviceTotalMem(device)),
         identity=f"{checked(driver.cuDeviceGetUuid(device)).bytes.hex()}-{cuda}",
+        cuda=cuda,
     )
 
 

@@ -23,21 +23,21 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": files}).encode())
         elif (name := path.removeprefix(f"/owner/model/resolve/{COMMIT}/")) in self.server.files:
             self.server.asked_for.add(name)
-            self.reply(200, self.server.files[name])
+            self.reply(200, self.server.files[name], cut_short=name in self.server.breaking)
         else:
             self.reply(404, b"{}")
 
     def do_HEAD(self):
         self.do_GET()
 
-    def reply(self, status, body):
+    def reply(self, status, body, cut_short=False):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if cut_short else body)
 
     def log_message(self, *_):
         pass
@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.files, self.asked_for = folder, {}, set()
+        self.folder, self.files, self.asked_for, self.breaking = folder, {}, set(), set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def close(self):
@@ -112,3 +112,16 @@ def test_an_unreachable_hub_gets_one_message_even_if_the_config_was_downloaded(h
     (message,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert "Check the connection" in message
+
+
+def test_a_download_that_breaks_off_publishes_nothing_and_the_next_build_recovers(hub, olmoe, tmp_path):
+    hub.files = {file.name: file.read_bytes() for file in olmoe.source.iterdir()}
+    hub.breaking = {"model.safetensors"}
+    broken = hub.moeforge("build", "owner/model", "--target", "cpu")
+    assert broken.returncode == 2
+    assert "Check the connection" in broken.stderr.splitlines()[-1]
+    assert not list((tmp_path / "bundles").iterdir())
+
+    hub.breaking = set()
+    assert hub.moeforge("build", "owner/model", "--target", "cpu").returncode == 0
+    assert not list((tmp_path / "hf").rglob("*.incomplete"))
