@@ -1,6 +1,7 @@
-# make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder]
+# make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder] [CALIBRATION_TEXT=file]
 # make gate   [MODEL=granite] [TEXT=file] [BASELINE=report.json] [BUDGET=file.toml] [REPORT=folder]
-# make test | test-thorough | test-gpu | lint | bench
+# make test | test-thorough | test-gpu | lint
+# make bench  [MODEL=granite] [PRECISION=int8,int4] [LLAMA_CPP=folder] [TEXT=file] [CALIBRATION_TEXT=file] [CHART=file.svg]
 # make bench-gpu [LAYERS=16] [MINUTES=7.5]
 # Every target sets up .venv first. But given a PYTHON, test-gpu, bench-gpu and TARGET=triton use it as it is.
 
@@ -12,9 +13,10 @@ INSTALLED := .venv/installed
 FOLDERS := engines export gates pipeline runtime serving triton_ops
 
 # Values reach the shell as environment variables, so spaces and quotes in a path stay text.
-export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT LAYERS MINUTES
+export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT LAYERS MINUTES CALIBRATION_TEXT LLAMA_CPP CHART
+CALIBRATION = $${CALIBRATION_TEXT:+--calibration-text "$$CALIBRATION_TEXT"}
 BUILD = $(MOEFORGE) build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECISION:+--precision "$$PRECISION"} \
-	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"}
+	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"} $(CALIBRATION)
 
 ifeq ($(origin PYTHON),file)
 GPU_SETUP := $(INSTALLED)
@@ -45,8 +47,9 @@ gate: $(SETUP)
 	$(MOEFORGE) gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
 		$${BASELINE:+--baseline "$$BASELINE"} $${BUDGET:+--budget "$$BUDGET"}
 
+# One thread for each worker: two programs that each take every core slow each other tenfold.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-thorough: $(INSTALLED)
 	$(BIN)/pytest -m thorough
@@ -66,9 +69,11 @@ lint: $(INSTALLED) links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=build/src $(BIN)/mypy -p moeforge -p benchmarks
+	PYTHONPATH=build/src $(BIN)/lint-imports --no-logo --no-cache
 
 bench: $(INSTALLED)
-	@$(BIN)/python -m benchmarks.against_transformers "$$MODEL" $${PRECISION:+--precision "$$PRECISION"}
+	@$(BIN)/python -m benchmarks.cpu "$$MODEL" $${PRECISION:+--precision "$$PRECISION"} $(CALIBRATION) \
+		$${LLAMA_CPP:+--llama-cpp "$$LLAMA_CPP"} $${TEXT:+--text "$$TEXT"} $${CHART:+--chart "$$CHART"}
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 
@@ -35,9 +36,9 @@ def prefill_rate(engine: Engine, prompt: Sequence[int]) -> float:
     return len(prompt) / (time.perf_counter() - start)
 
 
-def decode_rate(engine: Engine, prompts: Sequence[Sequence[int]], steps: int) -> float:
+def decode_rate(engine: Engine, prompts: Sequence[Sequence[int]], steps: int, **sampling: Unpack[Settings]) -> float:
     """From the moment that every row has its first token. There must be a row for each prompt."""
-    settings = Settings(max_new_tokens=steps + 1, ignore_eos=True, reuse_prefix=False)
+    settings = sampling | Settings(max_new_tokens=steps + 1, ignore_eos=True, reuse_prefix=False)
     generations = [engine.prepare(prompt, **settings) for prompt in prompts]
     times = [time.perf_counter() for _ in engine.run(generations)]
     return len(prompts) * steps / (times[-1] - times[-1 - steps])

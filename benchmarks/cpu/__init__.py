@@ -1,0 +1,1 @@
+"""moeforge on the CPU beside llama.cpp and transformers: `make bench`."""
