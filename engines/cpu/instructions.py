@@ -25,10 +25,15 @@ def write_program(model: ir.Model, formats: Formats) -> tuple[Program, dict[str,
     writer = _Writer(formats)
     lookup = next(nodes(model, "Gather"))
     writer.values[lookup.outputs[0]] = writer.embed(inputs(lookup)[0])
+    *_, last_attention = nodes(model, "CachedAttention")
+    to_come = set(model.graph)
     for node in model.graph:
+        to_come.remove(node)
         if node.op_type != "Shape" and any(value in writer.values for value in node.inputs):  # the rest count and index
             results = writer.translate(node)
             writer.values.update(zip(node.outputs, results if isinstance(results, list) else [results], strict=True))
+        if node is last_attention:  # from here on no token looks at another, so only those with logits matter
+            writer.pick([value for value in writer.values if value and not to_come.isdisjoint(value.consumers())])
     outputs = {str(value.name): writer.values[value] for value in model.graph.outputs}
     returned = {name: operand for name, operand in outputs.items() if isinstance(operand.place, int)}
     return Program(writer.buffers, writer.instructions, returned), writer.weights
@@ -48,14 +53,16 @@ class _Writer:
         stored, settings = self._matrix(table)
         return self._emit(Op.EMBED, width(table), *stored, **settings)
 
+    def pick(self, live: list[ir.Value]) -> None:
+        for value in live:
+            self.values[value] = self._emit(Op.PICK, self.values[value].width, self.values[value])
+
     def translate(self, node: ir.Node) -> Operand | list[Operand]:
         given, settings = inputs(node), {name: attribute.value for name, attribute in node.attributes.items()}
         x = next(self.values[value] for value in given if value in self.values)
         match node.op_type:
-            case "Reshape" | "Identity":
+            case "Reshape" | "Identity" | "Gather":  # the positions that it gathers have been picked
                 return x
-            case "Gather":
-                return self._emit(Op.PICK, x.width, x)
             case "Split":
                 return _split(x, [width(part) for part in node.outputs])
             case "Concat":
