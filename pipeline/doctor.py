@@ -43,7 +43,7 @@ def examine() -> list[list[Row]]:
         about_gpu = [("GPU", f"none: {error}"), ("Driver", "To run on an NVIDIA GPU, install driver 580 or later.")]
     machine = [
         ("moeforge", f"{installed('moeforge')} on Python {platform.python_version()}, {installed('platform')}"),
-        ("CPU", f"{default_threads()} cores, {decimal(psutil.virtual_memory().available)} of memory free"),
+        ("CPU", f"cores: {default_threads()}; free memory: {decimal(psutil.virtual_memory().available)}"),
         *about_gpu,
     ]
 

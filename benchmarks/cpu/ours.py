@@ -12,6 +12,7 @@ from moeforge.runtime.engine import Settings
 from moeforge.runtime.throughput import decode_rate, prefill_rate
 from moeforge.runtime.weight_file import map_weights
 
+WARM_UP = Case("", prompt=64, steps=0)
 NEW_PROCESS = """
 import sys, time
 from moeforge.runtime import Engine
@@ -32,7 +33,9 @@ class Ours:
     def rate(self, case: Case) -> float | None:
         if case.prompt + case.steps > self.engine.context or case.rows > self.engine.rows:
             return None
-        prompts = case.prompts(self.engine.bundle.manifest.dimensions.vocabulary)
+        vocabulary = self.engine.bundle.manifest.dimensions.vocabulary
+        prefill_rate(self.engine, WARM_UP.prompts(vocabulary)[0])  # as llama-bench does before each of its runs
+        prompts = case.prompts(vocabulary)
         settings = Settings(temperature=1.0, top_p=0.95) if case.sampled else Settings()
         if case.steps:
             return decode_rate(self.engine, prompts, case.steps, **settings)
