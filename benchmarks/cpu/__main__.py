@@ -1,5 +1,6 @@
 """python -m benchmarks.cpu granite [--llama-cpp FOLDER] [--text FILE] [--chart FILE.svg]"""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import find_source
 from moeforge.pipeline.terminal import progress_bars
 from moeforge.runtime.progress import Advance
+from moeforge.runtime.throughput import Rate
 
 SETTLE_SECONDS = 0.3  # a side's idle threads may spin for a while, and must not do so in another's run
 
@@ -33,6 +35,7 @@ def main(
     precision: Annotated[str, Option(help="One, or a list with commas.")] = "int8,int4",
     llama_cpp: Annotated[Path | None, Option(help="A folder with its bin/ and the model's GGUF files.")] = None,
     transformers: bool = True,
+    kl: bool = True,
     text: Annotated[Path | None, Option(help="To measure KL on.", show_default="the gate's probe")] = None,
     calibration_text: Path | None = None,
     threads: int = 2,
@@ -60,13 +63,13 @@ def main(
             peers = peers or dict.fromkeys((side.name for side in ours), Transformers.name)
 
         results = Results([side.name for side in sides], peers)
-        _time(sides, case, repeats, results, progress("Timing"))
-        bandwidth = bytes_per_second(threads)
+        _time(sides, case, repeats, threads, results, progress("Timing"))
         for side in ours if DECODE.name in results.runs else ():
-            share = results.median(DECODE.name, side.name) * side.bytes_per_token() / bandwidth
-            results.add(f"Share of memory's {bandwidth / 1e9:.0f} GB/s in decode", side.name, share)
+            read = results.median(DECODE.name, side.name) * side.bytes_per_token() / 1e9
+            results.add("Weights read in decode, GB/s", side.name, read)
+            results.add("Share of memory's bandwidth", side.name, read / statistics.median(results.bandwidths))
 
-        if tokenizer := ours[0].engine.tokenizer:
+        if kl and (tokenizer := ours[0].engine.tokenizer):
             advance, texts = progress("Measuring KL"), read_texts(text) if text else probe_texts()
             for side in ours:
                 expect_unseen(texts, side.engine.bundle.folder)
@@ -75,17 +78,21 @@ def main(
                 results.add("KL from float32", other.name, other.divergence(truth))
                 advance(done, len(sides))
 
-    print(f"{source.name} on {threads} threads; speeds in tokens per second.\n\n{results.table()}")
+    memory = "{median:.0f} GB/s ({lowest:.0f} to {highest:.0f})".format(**vars(Rate.of(results.bandwidths)))
+    print(f"{source.name} on {threads} threads, in tokens per second. Memory reads at {memory}.\n\n{results.table()}")
     if chart and peers:
         results.draw(chart, f"{source.name}, {threads} threads")
 
 
-def _time(sides: Sequence[Side], names: Sequence[str] | None, repeats: int, results: Results, advance: Advance) -> None:
+def _time(
+    sides: Sequence[Side], names: Sequence[str] | None, repeats: int, threads: int, results: Results, advance: Advance
+) -> None:
     """The sides take turns, so that a slow spell of the machine falls on all of them."""
     cases = [case for case in CASES if not names or case.name in names]
     for side in sides:
         side.rate(DECODE)  # warms the page cache
     for done, case in enumerate(cases * repeats, start=1):
+        results.bandwidths.append(bytes_per_second(threads) / 1e9)
         for side in sides:
             time.sleep(SETTLE_SECONDS)
             results.add(case.name, side.name, side.rate(case))

@@ -5,28 +5,35 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
-WORDS = 1 << 27  # a gibibyte, far beyond any cache
+from moeforge.runtime.backend import Floats
+from moeforge.runtime.cpu import tiles
+from moeforge.runtime.cpu.primitives import integer
+from moeforge.runtime.cpu.program import LANES
+
+BYTES = 1 << 30  # far beyond any cache
+LINE_BYTES = 4 * LANES
 
 
 @numba.njit(nogil=True)
-def _sum(words: NDArray[np.int64]) -> int:
+def _sum_squares(numbers: Floats) -> None:
     """From four places at once, which is faster than from one."""
-    a, b, c, d = words.reshape(4, -1)
-    total = 0
-    for i in range(len(a)):
-        total += a[i] + b[i] + c[i] + d[i]
-    return total
+    start, quarter = integer(numbers.ctypes.data), numbers.nbytes // 4
+    places = (start, start + quarter, start + 2 * quarter, start + 3 * quarter)
+    total = tiles.zeros(places)
+    for offset in range(0, quarter, LINE_BYTES):
+        line = tiles.load(places, offset)
+        total = tiles.add_product(total, line, line)
+    tiles.store(places, 0, total)
 
 
 def bytes_per_second(threads: int) -> float:
     """The best of a few passes."""
-    parts = np.ones((threads, WORDS // (4 * threads) * 4), np.int64)
+    parts = np.ones((threads, BYTES // (threads * 4 * LINE_BYTES) * 4 * LANES), np.float32)
     seconds = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(6):
             start = time.perf_counter()
-            list(pool.map(_sum, parts))
+            list(pool.map(_sum_squares, parts))
             seconds.append(time.perf_counter() - start)
     return parts.nbytes / min(seconds)

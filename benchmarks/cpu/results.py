@@ -18,6 +18,7 @@ class Results:
     columns: Sequence[str]
     peers: Mapping[str, str]  # of each of our columns
     runs: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(dict))  # by row and column
+    bandwidths: list[float] = field(default_factory=list)  # of memory, in GB/s, before each case
 
     def add(self, row: str, column: str, figure: float | None) -> None:
         if figure is not None:
