@@ -28,7 +28,7 @@ def quantize_experts(model: ir.Model, bits: int | None, half: ir.DataType, attac
     scale_type = torch.bfloat16 if half == ir.DataType.BFLOAT16 else torch.float32  # fp16's would underflow
     for node in experts:
         for index in MATRICES:
-            weight = lazy_weight(inputs(node)[index])
+            weight = lazy_weight(inputs(node)[index], bits)
             attach(model, node, index, quantize(weight, expert_bits(node, bits), block, scale_type))
     return []
 

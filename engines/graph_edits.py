@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common as passes
 
 from moeforge.export.lazy_weight import LazyWeight
@@ -38,9 +39,22 @@ def width(value: ir.Value) -> int:
     return size
 
 
-def lazy_weight(value: ir.Value) -> LazyWeight:
-    assert isinstance(value.const_value, LazyWeight), f"{value.name} is not a weight"
-    return value.const_value
+class Calibrated(LazyWeight):
+    """The source's weight, with the values to round in its place if it gets 4 bits."""
+
+    def __init__(self, source: LazyWeight, rounded: LazyWeight) -> None:
+        super().__init__(source.pieces, source.shape.numpy(), source.torch_dtype)
+        self.rounded = rounded
+
+    def astype(self, dtype: torch.dtype) -> "Calibrated":
+        return Calibrated(super().astype(dtype), self.rounded)
+
+
+def lazy_weight(value: ir.Value, bits: int | None = None) -> LazyWeight:
+    """`bits` are those that it is about to be quantised to."""
+    weight = value.const_value
+    assert isinstance(weight, LazyWeight), f"{value.name} is not a weight"
+    return weight.rounded if bits == 4 and isinstance(weight, Calibrated) else weight
 
 
 def expert_bits(experts: ir.Node, wanted: int) -> int:

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from moeforge.runtime.cpu.program import NARROW_LIMIT
+
 Rounding = Callable[[Tensor], Tensor]
 
 
-def _to_int16(x: Tensor) -> Tensor:
-    steps = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 32767
+def _to_integers(x: Tensor, limit: int) -> Tensor:
+    steps = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / limit
     return torch.round_(x / steps).mul_(steps)
 
 
@@ -25,7 +27,8 @@ def _to_17_bits(x: Tensor) -> Tensor:
 ARITHMETIC: dict[str, tuple[Rounding, Rounding]] = {
     "exact": (lambda x: x, lambda y: y),
     "fp32": (_to_17_bits, lambda y: y),
-    "int16": (_to_int16, lambda y: y),
+    "int16": (lambda x: _to_integers(x, 32767), lambda y: y),
+    "int12": (lambda x: _to_integers(x, NARROW_LIMIT), lambda y: y),
     "bf16": (lambda x: x.bfloat16().float(),) * 2,
     "fp16": (lambda x: x.half().float(),) * 2,
 }

@@ -1,4 +1,4 @@
-"""Replaces a traced model's experts with ones rounded for int4, from the cache or by running the source on text."""
+"""Gives a traced model's experts their values at int4, from the cache or by running the source on text."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save
 
 from moeforge.engines.calibration import MATRICES, Traffic, round_experts, rounded_weight, sensitive_layers
-from moeforge.engines.graph_edits import SENSITIVE, inputs, nodes
+from moeforge.engines.graph_edits import SENSITIVE, Calibrated, inputs, lazy_weight, nodes
 from moeforge.engines.quantize import block_size
 from moeforge.gates.correctness import sparse_layer_numbers
 from moeforge.gates.reference import Reference
@@ -49,7 +49,8 @@ def calibrate(traced: Traced, recipe: Recipe, texts: Sequence[Text] | None, scra
             continue
         tensors = load_file(file)  # mapped, not read
         for name, matrix in zip(MATRICES, inputs(node)[3:], strict=True):
-            matrix.const_value = rounded_weight(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
+            rounded = rounded_weight(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
+            matrix.const_value = Calibrated(lazy_weight(matrix), rounded)
 
 
 def _folder(key: object, scratch: Path) -> Path:

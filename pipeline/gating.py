@@ -94,7 +94,9 @@ def _arithmetic(bundle: Bundle, engine_runs: bool) -> str:
     manifest = bundle.manifest
     if gpu := manifest.plan.gpu:  # a CPU stands in with float32, but Triton's interpreter does have fp16
         return gpu.half if engine_runs or (gpu.half == "fp16" and is_interpreted(bundle)) else "fp32"
-    return "int16" if manifest.plan.backend == CPU_KERNELS else "fp32"
+    if manifest.plan.backend != CPU_KERNELS:
+        return "fp32"
+    return "int12" if manifest.recipe.precision == "int4" and manifest.dimensions.experts else "int16"
 
 
 def _own_source(origin: Origin) -> Source:

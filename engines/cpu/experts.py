@@ -22,9 +22,10 @@ def fuse_experts(model: ir.Model) -> None:
         replace(node.outputs[0], *add_node(node, "com.microsoft::MoE", operands, **attributes))
 
 
-def kernel_matrices(gate_up: ir.Value, down: ir.Value) -> dict[str, LazyWeight]:
+def kernel_matrices(gate_up: ir.Value, down: ir.Value, bits: int | None = None) -> dict[str, LazyWeight]:
     """The experts as MoE and QMoE read them, under the names that they are stored by."""
-    return {f"{gate_up.name}.interleaved": _interleaved(lazy_weight(gate_up)), f"{down.name}": lazy_weight(down)}
+    interleaved = _interleaved(lazy_weight(gate_up, bits))
+    return {f"{gate_up.name}.interleaved": interleaved, f"{down.name}": lazy_weight(down, bits)}
 
 
 def kernel_attributes(route: ir.Node, renormalize: int) -> dict[str, Any]:

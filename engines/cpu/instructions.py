@@ -109,15 +109,15 @@ class _Writer:
 
     def _product(self, x: Operand, matrix: ir.Value, *chosen: Operand) -> Operand:
         *experts, rows, _ = lazy_weight(matrix).shape.numpy()
-        rounded = self._buffer(x.width, self.buffers[int(x.place)].fan, row_bytes=2 * x.width + 4)
-        self._write(Op.ROUND, rounded, x)
         stored, settings = self._matrix(matrix)
+        row_bytes = 2 * x.width + 4 * (1 + x.width // settings["block"])
+        rounded = self._write(Op.ROUND, self._buffer(x.width, self.buffers[int(x.place)].fan, row_bytes), x, **settings)
         out = self._buffer(rows, fan=chosen[0].width if chosen else 1)
         return self._write(Op.PRODUCT, out, rounded, *stored, *chosen, experts=math.prod(experts), **settings)
 
     def _matrix(self, matrix: ir.Value) -> tuple[list[Operand], dict[str, int]]:
         bits, block = self._formats(matrix)
-        parts = in_panels(str(matrix.name), lazy_weight(matrix), bits, block)
+        parts = in_panels(str(matrix.name), lazy_weight(matrix, bits), bits, block)
         return [self._weight(name, part) for name, part in parts.items()], {"bits": bits, "block": block}
 
     def _operand(self, value: ir.Value) -> Operand:

@@ -11,6 +11,7 @@ from moeforge.export.lazy_weight import LazyWeight
 from moeforge.runtime.cpu.program import LANES
 
 SCALE_TYPE = torch.bfloat16
+RAISED = {4: 0x0888, 8: 0}  # flipping these bits adds 8 to the fields that are unsigned
 
 
 def in_panels(name: str, weight: LazyWeight, bits: int, block: int) -> dict[str, LazyWeight]:
@@ -35,13 +36,13 @@ def to_words(codes: Tensor, bits: int) -> Tensor:
     words = fields[0]
     for field in fields[1:]:
         words = (words << bits).bitwise_or_(field)
-    pairs: Tensor = words.contiguous().view(torch.int32)  # moved as one
+    pairs: Tensor = (words ^ RAISED[bits]).contiguous().view(torch.int32)  # moved as one
     return pairs.view(-1, LANES, pairs.shape[1]).mT.contiguous().unsqueeze(-1).view(torch.int16)
 
 
 def from_words(words: Tensor, bits: int) -> Tensor:
     """The reverse, but to int16."""
-    by_row = words.view(torch.int32).transpose(1, 2).contiguous().flatten(0, 1).view(torch.int16)
+    by_row = words.view(torch.int32).transpose(1, 2).contiguous().flatten(0, 1).view(torch.int16) ^ RAISED[bits]
     fields = [((by_row << shift) >> (16 - bits)).view(torch.int32) for shift in range(0, 16, bits)]
     return torch.cat(fields, dim=-1).flatten(1).view(torch.int16)
 

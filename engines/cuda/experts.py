@@ -51,7 +51,7 @@ def _fuse(model: ir.Model, node: ir.Node, bits: int | None, half: ir.DataType) -
     operands: list[ir.Value | None] = [
         add_node(node, "Cast", [value], to=half)[0] for value in (x, _decided_logits(node, route, weights, chosen))
     ]
-    for name, matrix in kernel_matrices(gate_up, down).items():
+    for name, matrix in kernel_matrices(gate_up, down, bits).items():
         if bits:  # the kernel takes scales only in its input's type
             operands += [*add_quantized(model, name, matrix, bits, BLOCK, to_torch_dtype(half)), None]  # no bias
         else:

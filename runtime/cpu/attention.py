@@ -9,7 +9,7 @@ from numpy import float32, int16, int64
 
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.cpu import tiles
-from moeforge.runtime.cpu.numerics import exponentiate, round_to_int16, row_address
+from moeforge.runtime.cpu.numerics import INT16_MAX, exponentiate, round_to_int16, row_address
 from moeforge.runtime.cpu.primitives import array_at, inlined, integer, kernel
 from moeforge.runtime.cpu.program import LANES
 from moeforge.runtime.cpu.records import Record, Records
@@ -33,7 +33,7 @@ def store(update: Record, x: Floats, token: Record, as_key: bool, scratch: int) 
     page, slot = divmod(token.position, LANES)
     for head in range(len(x) // size):
         scales, pages = _head(update.out, token.row, head, size)
-        scales[token.position] = round_to_int16(rounded, x[head * size :][:size])
+        scales[token.position] = round_to_int16(rounded, x[head * size :][:size], INT16_MAX)
         codes = array_at(pages + page * _page_bytes(size), _page_bytes(size) // 2, int16)
         if as_key:
             for channel in range(size):

@@ -50,7 +50,8 @@ class KernelBackend:
             name: self._buffers[output["place"]][:, 0].view(np.float32)[:, : output["width"]]
             for name, output in program["outputs"].items()
         }
-        self._workers = ThreadPoolExecutor(len(self._scratch), "moeforge")
+        self._workers = ThreadPoolExecutor(max(1, len(self._scratch) - 1), "moeforge")
+        self._next_begun = np.zeros(1, np.int64)
         self._work(self._stages[:0], np.empty(1, records.TOKEN), 1, np.arange(1))  # compiles, or loads from the cache
 
     def run(self, step: Step) -> dict[str, Floats]:
@@ -80,7 +81,8 @@ class KernelBackend:
     def _work(self, to_run: Records, tokens: Records, length: int, wanted: Integers) -> None:
         threads = len(self._scratch)
         counters = stages.new_counters(len(to_run), threads, len(tokens))
-        arguments = (*self._program, to_run, tokens, length, wanted, counters)
+        begun, self._next_begun = self._next_begun, np.zeros(1, np.int64)
+        arguments = (*self._program, to_run, tokens, length, wanted, counters, begun, self._next_begun)
         try:
             for thread in range(1, threads if len(to_run) else 0):
                 self._workers.submit(stages.work, *arguments, thread)

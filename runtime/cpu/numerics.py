@@ -75,13 +75,13 @@ def exponentiate(x: Floats) -> float32:
 
 
 @kernel
-def round_to_int16(out: NDArray[np.int16], x: Floats) -> float32:
-    """Returns the scale, which is NaN or infinite if any of `x` is."""
+def round_to_int16(out: NDArray[np.int16], x: Floats, limit: float32) -> float32:
+    """To codes of up to `limit`. Returns the scale, which is NaN or infinite if any of `x` is."""
     magnitude = int32(0)  # compared as bits, a NaN is the largest
     for i in range(len(x)):
         magnitude = max(magnitude, int32(float32(x[i]).view(int32) & 0x7FFFFFFF))
     largest = int32(magnitude).view(float32) + TINY
-    factor = INT16_MAX / largest
+    factor = limit / largest
     for i in range(len(x)):
         out[i] = int16(int32(np.rint(x[i] * factor)))
-    return float32(largest / INT16_MAX)
+    return float32(largest / limit)

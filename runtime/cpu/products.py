@@ -5,6 +5,11 @@ and it leaves all but 1/256 of int8's rounding error out.
 
 A matrix is stored in panels of LANES outputs. A line of a panel has two 16-bit words for each output, and
 field f of its word j is the code for input 2f + j of the line. Each block of a panel has LANES bfloat16 scales.
+
+At 4 bits, cutting out the fields would take as long as multiplying by them. So a word is only shifted down, which
+leaves field f plus 16 times all above it, and the inputs are prepared to cancel that surplus exactly: each has 16 times
+the next field's input taken off, and so must be 17 times smaller. The lower three fields hold their code plus 8,
+which each block's sum starts by taking back.
 """
 
 import numpy as np
@@ -13,9 +18,9 @@ from numpy.typing import NDArray
 
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.cpu import tiles
-from moeforge.runtime.cpu.numerics import row_address
+from moeforge.runtime.cpu.numerics import INT16_MAX, round_to_int16, row_address
 from moeforge.runtime.cpu.primitives import array_at, inlined, integer, kernel, prefetch
-from moeforge.runtime.cpu.program import LANES
+from moeforge.runtime.cpu.program import LANES, NARROW_LIMIT
 from moeforge.runtime.cpu.records import Record
 from moeforge.runtime.cpu.tiles import Addresses, Tile
 
@@ -27,6 +32,23 @@ READ_AHEAD = 1024
 # The rows of a table that sorts a product's work by expert.
 INPUTS, OUTPUTS, ENDS, IN_USE = range(4)
 Table = NDArray[np.int64]
+
+
+@kernel
+def round_input(address: int, x: Floats, bits: int, block: int) -> None:
+    """Writes the int16 codes, their scale, and at 4 bits the int32 that each block's sum starts from."""
+    codes = array_at(address, len(x), int16)
+    limit = float32(NARROW_LIMIT) if bits == 4 else INT16_MAX
+    array_at(address + codes.nbytes, 1, float32)[0] = round_to_int16(codes, x, limit)
+    starts = array_at(address + codes.nbytes + 4, len(x) // block if bits == 4 else 0, int32)
+    for number in range(len(starts)):
+        lower = 0
+        for first in range(number * block, (number + 1) * block, 8):
+            line = array_at(address + 2 * first, integer(8), int16)
+            for i in range(6):
+                lower += line[i + 2]
+                line[i] -= 16 * line[i + 2]
+        starts[number] = -8 * lower
 
 
 @kernel
@@ -82,16 +104,15 @@ def run_product(product: Record, task: int, table: Table) -> None:
 
 @kernel
 def look_up(out: Floats, lookup: Record, index: int) -> None:
-    """One row of a matrix, so that tied embeddings are stored once."""
-    block, bits = lookup.block, lookup.bits
+    """One row of an 8-bit matrix, so that tied embeddings are stored once."""
+    blocks = len(out) // lookup.block
     panel, lane = divmod(index, LANES)
-    words = array_at(lookup.a.address + panel * LANES * len(out) * bits // 8, LANES * len(out) * bits // 16, int16)
-    scales = array_at(lookup.b.address + panel * (len(out) // block) * SCALES_BYTES, LANES * len(out) // block, uint16)
+    words = array_at(lookup.a.address + panel * LANES * len(out), LANES * len(out) // 2, int16)
+    scales = array_at(lookup.b.address + panel * blocks * SCALES_BYTES, LANES * blocks, uint16)
     for i in range(len(out)):
-        line, within = divmod(i, 32 // bits)
-        word = words[2 * (line * LANES + lane) + within % 2]
-        code = int16(word << (within // 2 * bits)) >> (16 - bits)
-        out[i] = code * int32(scales[i // block * LANES + lane] << 16).view(float32)
+        line, within = divmod(i, 4)
+        code = int16(words[2 * (line * LANES + lane) + within % 2] << (within // 2 * 8)) >> 8
+        out[i] = code * int32(scales[i // lookup.block * LANES + lane] << 16).view(float32)
 
 
 @inlined
@@ -118,7 +139,8 @@ def _expert(chosen: Record, token: int, rank: int) -> int:
 
 @inlined
 def _add_field(sums: Tile, inputs: Addresses, codes: Addresses, line: int, field: int, bits: int) -> Tile:
-    weights = tiles.load_codes(codes, line * LINE_BYTES, field, bits)
+    left, right = (0, 12 - 4 * field) if bits == 4 else (8 * field, 8)
+    weights = tiles.load_shifted(codes, line * LINE_BYTES, left, right)
     return tiles.add_pair_products(sums, weights, tiles.spread_pair(inputs, line * (64 // bits) + 4 * field))
 
 
@@ -129,6 +151,8 @@ def _sum_blocks(
     total = tiles.zeros(outputs)
     for block in range(blocks):
         sums = tiles.integer_zeros(outputs)
+        if bits == 4:
+            sums = tiles.add_integer(sums, inputs, blocks * lines * 16 + 4 + 4 * block)
         for line in range(block * lines, (block + 1) * lines):
             if len(codes) == 1:
                 prefetch(codes[0] + line * LINE_BYTES + READ_AHEAD)

@@ -6,6 +6,7 @@ from enum import IntEnum, auto
 PROGRAM = "program.json"
 CPU_KERNELS = "cpu-kernels"
 LANES = 16  # outputs that a product computes at once, and positions in a page of the cache
+NARROW_LIMIT = 32767 // 17  # of the codes of a 4-bit product's inputs
 
 
 class Op(IntEnum):
@@ -27,7 +28,7 @@ class Op(IntEnum):
     DOT = auto()  # out, x, a small float32 matrix
     ROUTE = auto()  # shares, logits, chosen: writes `chosen` too
     MIX = auto()  # out, the chosen experts' outputs, shares
-    ROUND = auto()  # out, x: to int16, followed by a float32 scale
+    ROUND = auto()  # out, x: as a product of these bits and blocks takes it
     # These work across tokens.
     PRODUCT = auto()  # out, rounded x, codes, scales, and for experts, chosen
     ATTEND = auto()  # out, query, keys, values

@@ -20,6 +20,7 @@ from moeforge.runtime.cpu.token_ops import run_on_row
 LINE_BYTES = 64
 TASKS, DONE, TAKEN = 0, LINE_BYTES, 2 * LINE_BYTES
 SPINS = 4096  # before a waiting thread offers its core to others
+LINGER = 2000  # such offers between steps, about half a millisecond, before it goes to sleep
 
 
 def new_counters(stages: int, threads: int, tokens: int) -> Integers:
@@ -38,6 +39,15 @@ def _wait(counters: int) -> int:
         if spins > SPINS:
             give_way()
     return int(peek(counters + TASKS))
+
+
+@kernel
+def _linger(next_begun: int) -> None:
+    """A thread that sleeps between two steps wakes late, and often on the core of the thread that woke it."""
+    for _ in range(LINGER):
+        if peek(next_begun):
+            return
+        give_way()
 
 
 @kernel
@@ -72,11 +82,14 @@ def _compile(sources: str) -> Callable[..., None]:
         length: int,
         wanted: Integers,
         counters: Integers,
+        begun: Integers,
+        next_begun: Integers,
         thread: int,
     ) -> None:
         """`scratches` are the addresses of each thread's own memory. `length` is the new tokens in each row."""
         _ = sources  # Numba's cache notices changes to a closure, but not to the other files that a function calls
         at, threads = integer(counters.ctypes.data), len(scratches)
+        bump(integer(begun.ctypes.data), 1)
         for number, stage in enumerate(stages):
             own, tasks, done = instructions[stage.first : stage.end], _wait(at), 0
             for turn in range(threads):
@@ -98,6 +111,8 @@ def _compile(sources: str) -> Callable[..., None]:
                 count = len(wanted) if following.picked else len(tokens)
                 bump(at + TASKS, _plan(instructions, following, table, count, length))
         _wait(at)
+        if thread:
+            _linger(integer(next_begun.ctypes.data))
 
     return entry_point(work)
 

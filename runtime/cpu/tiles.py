@@ -97,11 +97,9 @@ def load_bfloat16(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) ->
 
 
 @_by_row(PAIRS)
-def load_codes(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, field: ir.Value, bits: ir.Value) -> ir.Value:
-    """One signed field of `bits` bits from each 16-bit word. Field 0 is the highest."""
-    word = PAIRS.element
-    left, right = builder.mul(field, bits), builder.sub(bits.type(16), bits)
-    left, right = (_splat(builder, builder.trunc(shift, word), PAIRS.count) for shift in (left, right))
+def load_shifted(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, *shifts: ir.Value) -> ir.Value:
+    """Signed 16-bit words, shifted left and then right."""
+    left, right = (_splat(builder, builder.trunc(shift, PAIRS.element), PAIRS.count) for shift in shifts)
     return builder.ashr(builder.shl(_load(builder, PAIRS, address, offset), left), right)
 
 
@@ -115,6 +113,12 @@ def spread(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) -> ir.Val
 def spread_pair(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) -> ir.Value:
     """The same two int16 in every lane."""
     return builder.bitcast(_splat(builder, _load(builder, I32, address, offset)), PAIRS)
+
+
+@_by_row(SUMS)
+def add_integer(builder: ir.IRBuilder, total: ir.Value, address: ir.Value, offset: ir.Value) -> ir.Value:
+    """The same int32 to every lane."""
+    return builder.add(total, _splat(builder, _load(builder, I32, address, offset)))
 
 
 @_by_row(None)

@@ -1,14 +1,14 @@
 """The instructions that treat each token by itself."""
 
 import numpy as np
-from numpy import float32, int16, int32
+from numpy import float32, int32
 from numpy.typing import NDArray
 
 from moeforge.runtime.backend import Floats
 from moeforge.runtime.cpu.attention import store
-from moeforge.runtime.cpu.numerics import clamp, dot, exponentiate, floats, round_to_int16, row_address, sigmoid
+from moeforge.runtime.cpu.numerics import clamp, dot, exponentiate, floats, row_address, sigmoid
 from moeforge.runtime.cpu.primitives import array_at, kernel
-from moeforge.runtime.cpu.products import look_up
+from moeforge.runtime.cpu.products import look_up, round_input
 from moeforge.runtime.cpu.program import Op
 from moeforge.runtime.cpu.records import Record
 
@@ -58,8 +58,7 @@ def run_on_row(instruction: Record, row: int, token: Record, wanted: NDArray[np.
     elif op == Op.MIX:
         _mix(out, instruction.a, row * len(y), y)
     elif op == Op.ROUND:
-        address = row_address(instruction.out, row)
-        array_at(address + 2 * len(x), 1, float32)[0] = round_to_int16(array_at(address, len(x), int16), x)
+        round_input(row_address(instruction.out, row), x, instruction.bits, instruction.block)
 
 
 @kernel

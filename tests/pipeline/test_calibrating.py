@@ -83,9 +83,14 @@ def test_a_long_text_is_sampled_from_end_to_end_however_it_was_saved(tmp_path):
     assert "line 29" in pieces[-1].plain
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm89", "cuda"])
-def test_a_sensitive_layer_keeps_8_bits_on_every_target(target, tmp_path, monkeypatch):
+@pytest.mark.parametrize("target", ["cpu", "sm89", "cuda", "triton"])
+def test_every_target_stores_the_calibrated_weights_and_a_sensitive_layer_at_8_bits(target, tmp_path, monkeypatch):
     monkeypatch.setattr(calibrating, "sensitive_layers", lambda *_: [1])
-    source = save(tiny_model("mixtral", seed=7, intermediate_size=64), tmp_path / "source")
+    rounded, real = [], calibrating.rounded_weight
+    monkeypatch.setattr(calibrating, "rounded_weight", lambda *parts: rounded.append(real(*parts)) or rounded[-1])
+    model = tiny_model("mixtral", seed=7, intermediate_size=64)
+    source = save(model, tmp_path / "source")
     weights = stored_weights(build(source, output=tmp_path / "bundle", target=target, precision="int4"))
-    assert (weights[DOWN.replace("1", "0")].bits, weights[DOWN].bits) == (4, 8)
+    first = weights[DOWN.replace("1", "0")]
+    assert (first.bits, weights[DOWN].bits) == (4, 8)
+    assert torch.equal(first.read(slice(0, 512)), torch.cat(list(rounded[1].pieces())))

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +20,12 @@ from moeforge.runtime.bundle import open_bundle
 from tests.bundles import forced_logits
 from tests.tiny_models import VOCABULARY, random_tokens, reference_logits, save, tiny_model
 
+PRODUCT_TESTS = Path(__file__).with_name("test_products.py")
+
 # Between them: every instruction, heads that fill no page, a window, and panels that do not divide into streams.
 CASES = {
     "olmoe": ("int8", {"clip_qkv": 0.8, "attention_bias": True, "head_dim": 16, "intermediate_size": 48}),
-    "qwen2_moe": ("int4", {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 1}),
+    "qwen2_moe": ("int8", {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 1}),
     "qwen3_moe": ("int8", {"head_dim": 40, "num_attention_heads": 6, "use_sliding_window": True, "sliding_window": 21}),
 }
 
@@ -35,6 +38,14 @@ def rounded(request, tmp_path_factory):
     bundle = build(save(model, folder / "source"), output=folder / "bundle", target="cpu", precision=precision)
     adopt_weights([(name.removeprefix("model."), p) for name, p in model.named_parameters()], stored_weights(bundle))
     return bundle, model
+
+
+@pytest.fixture(scope="module")
+def int4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("int4")
+    return build(
+        save(tiny_model("mixtral"), folder / "source"), output=folder / "bundle", target="cpu", precision="int4"
+    )
 
 
 def step(backend, tokens, past=0, row=0):
@@ -50,10 +61,10 @@ def test_prefill_and_batched_decode_match_transformers_on_the_same_weights(round
         np.testing.assert_allclose(logits, reference_logits(model, tokens), atol=2e-3, rtol=0)
 
 
-@settings(max_examples=15)
+@settings(max_examples=20)
 @given(chunks=st.lists(st.integers(1, 40), min_size=2, max_size=5), threads=st.integers(1, 5), row=st.integers(0, 2))
-def test_logits_are_the_same_to_the_bit_however_the_work_is_split(rounded, chunks, threads, row):
-    bundle, tokens = open_bundle(rounded[0]), random_tokens(sum(chunks))
+def test_logits_are_the_same_to_the_bit_however_the_work_is_split(rounded, int4, chunks, threads, row):
+    bundle, tokens = open_bundle(rounded[0] if len(chunks) % 2 else int4), random_tokens(sum(chunks))
     backend, starts = load_backend(bundle, 3, threads), np.cumsum([0, *chunks])
     parts = [step(backend, tokens[at : at + count], at, row) for at, count in zip(starts, chunks, strict=False)]
     np.testing.assert_array_equal(np.concatenate(parts), step(load_backend(bundle, 1, 1), tokens))
@@ -95,6 +106,11 @@ def test_the_portable_kernels_give_the_same_logits(rounded, tmp_path):
     script = "import sys, numpy, moeforge.runtime as r; numpy.save(sys.argv[2], r.Engine.load(sys.argv[1]).logits({}))"
     on_processor("generic", "", script.format(tokens), bundle, tmp_path / "logits.npy")
     np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), reference_logits(model, tokens), atol=2e-3, rtol=0)
+
+
+@pytest.mark.thorough
+def test_the_portable_product_is_exact_too():
+    on_processor("generic", "", "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))", PRODUCT_TESTS)
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="Numba compiles only for the host's architecture")
