@@ -18,7 +18,8 @@ LINE_BYTES = 4 * LANES
 @numba.njit(nogil=True)
 def _sum_squares(numbers: Floats) -> None:
     """From four places at once, which is faster than from one."""
-    start, quarter = integer(numbers.ctypes.data), numbers.nbytes // 4
+    start = -(-integer(numbers.ctypes.data) // LINE_BYTES) * LINE_BYTES
+    quarter = numbers.nbytes // 4 - 17 * LINE_BYTES  # not a power of two, which would make them share cache sets
     places = (start, start + quarter, start + 2 * quarter, start + 3 * quarter)
     total = tiles.zeros(places)
     for offset in range(0, quarter, LINE_BYTES):
