@@ -72,6 +72,11 @@ def projections(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value, ir.Value]]
             yield node, x, weight
 
 
+def embedding_lookup(model: ir.Model) -> ir.Node:
+    """The graph's first Gather."""
+    return next(nodes(model, "Gather"))
+
+
 def initializer(model: ir.Model, name: str, tensor: ir.TensorProtocol) -> ir.Value:
     """Adds an initializer, unless one of that name is there already."""
     if name not in model.graph.initializers:

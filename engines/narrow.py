@@ -7,7 +7,15 @@ activation of 300 overflows float16, and a rounded router picks other experts.
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from moeforge.engines.graph_edits import add_node, append_node, inputs, lazy_weight, nodes, projections
+from moeforge.engines.graph_edits import (
+    add_node,
+    append_node,
+    embedding_lookup,
+    inputs,
+    lazy_weight,
+    nodes,
+    projections,
+)
 from moeforge.runtime.manifest import HALF_TYPES
 
 
@@ -22,9 +30,9 @@ def narrow(model: ir.Model, half: ir.DataType) -> None:
         narrow_input(node, 0, half)
         widen_output(node, half)
 
-    table = model.graph.initializers["embed_tokens.weight"]
-    narrow_weight(table, half)
-    widen_output(next(node for node in table.consumers() if node.op_type == "Gather"), half)
+    lookup = embedding_lookup(model)
+    narrow_weight(inputs(lookup)[0], half)
+    widen_output(lookup, half)
 
     for node in nodes(model, "Experts"):  # its bodies cast for themselves
         for weight in inputs(node)[3:]:

@@ -1,7 +1,6 @@
 """Runs a GPU bundle's graphs on the CPU, under the GPU's own host code, so that a gate can check them with no GPU."""
 
 import ctypes
-import mmap
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.cpu_backend import open_session, session_options
 from moeforge.runtime.device import Stripes
 from moeforge.runtime.gpu_backend import GpuBackend
+from moeforge.runtime.host import untouched_zeros
 from moeforge.runtime.ort_program import OrtProgram
 from moeforge.runtime.weight_file import place_weights
 
@@ -35,8 +35,7 @@ class HostDevice:
         return psutil.virtual_memory().available
 
     def allocate(self, size: int) -> int:
-        # An anonymous map takes memory only where it is written.
-        return self.hold(np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8))
+        return self.hold(untouched_zeros((size,), np.uint8))
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)

@@ -46,3 +46,17 @@ def test_the_budgets_in_the_manual_are_the_real_ones(tmp_path):
     for precision, budget in DEFAULT_BUDGETS.items():
         row = re.search(rf"^\| `{precision}` \|(.*)\|$", page, re.MULTILINE)[1]
         assert list(map(float, row.split("|"))) == [getattr(budget, limit) for limit in LIMITS]
+
+
+def test_the_readmes_example_runs(olmoe, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(example("README.md").replace('"granite"', repr(str(olmoe.source))), {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

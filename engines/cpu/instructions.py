@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from moeforge.engines.cpu.panels import in_panels
-from moeforge.engines.graph_edits import inputs, lazy_weight, made_by, nodes, producer, width
+from moeforge.engines.graph_edits import embedding_lookup, inputs, lazy_weight, made_by, nodes, producer, width
 from moeforge.runtime.cpu.program import LANES, Buffer, Instruction, Op, Operand, Program
 
 LINE_BYTES = 64  # rows start on cache lines, so that no two threads write to one
@@ -23,7 +23,7 @@ def write_program(model: ir.Model, formats: Formats) -> tuple[Program, dict[str,
         producer(inputs(probe)[0]).append(probe)
 
     writer = _Writer(formats)
-    lookup = next(nodes(model, "Gather"))
+    lookup = embedding_lookup(model)
     writer.values[lookup.outputs[0]] = writer.embed(inputs(lookup)[0])
     *_, last_attention = nodes(model, "CachedAttention")
     to_come = set(model.graph)

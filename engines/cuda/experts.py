@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from moeforge.engines.cpu.experts import kernel_attributes, kernel_matrices
-from moeforge.engines.cpu.weight_format import add_quantized
+from moeforge.engines.cuda.weight_format import add_quantized
 from moeforge.engines.graph_edits import (
     add_node,
     expert_bits,

@@ -1,4 +1,4 @@
-"""Quantised weights as ONNX Runtime's kernels read them: unsigned codes around a zero of 2^(bits-1)."""
+"""Quantised weights as QMoE reads them: unsigned codes around a zero of 2^(bits-1)."""
 
 import onnx_ir as ir
 import torch
@@ -10,17 +10,17 @@ from moeforge.export.lazy_weight import LazyWeight
 
 
 def add_quantized(
-    model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype = torch.float32
+    model: ir.Model, name: str, weight: LazyWeight, bits: int, block: int, scale_type: torch.dtype
 ) -> tuple[ir.Value, ir.Value]:
-    """Adds codes and scales. A matrix's codes have an axis for its blocks; those of experts do not."""
+    """Adds the experts' codes and scales."""
 
     def unsigned(codes: Tensor) -> Tensor:
         return pack(codes.view(torch.uint8) + 2 ** (bits - 1), bits)
 
     quantized = quantize(weight, bits, block, scale_type)
     *leading, width = weight.shape.numpy()
-    row = (width // block, block * bits // 8) if len(leading) == 1 else (width * bits // 8,)
+    shape = (*leading, width * bits // 8)
     return (
-        initializer(model, f"{name}.uint{bits}", quantized.codes.map(unsigned, (*leading, *row), torch.uint8)),
+        initializer(model, f"{name}.uint{bits}", quantized.codes.map(unsigned, shape, torch.uint8)),
         initializer(model, f"{name}.scales", quantized.scales),
     )
