@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that --help is instant and `run` loads no torch."""
 
+import errno
 import io
 import json
 import sys
@@ -241,5 +242,7 @@ def main() -> None:
 
         if not isinstance(error, (GateError, *BAD_INPUT)):
             raise
-        print(f"moeforge: {error}", file=sys.stderr)
+        full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        cure = ". Free some under the output or the cache, and try again." if full else ""
+        print(f"moeforge: {error}{cure}", file=sys.stderr)
         sys.exit(1 if isinstance(error, GateError) else 2)
