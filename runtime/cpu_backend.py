@@ -1,6 +1,7 @@
 """Runs a bundle's graph on ONNX Runtime's CPU provider."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -72,4 +73,6 @@ def session_options(threads: int | None) -> ort.SessionOptions:
 
 
 def open_session(graph: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
-    return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    # ONNX Runtime encodes a path as UTF-8 whatever the locale.
+    source = os.fsencode(graph).decode() if isinstance(graph, Path) else graph
+    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -23,7 +23,7 @@ BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + at): by
 class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(bundle.folder / TOKENIZER))
+        self._tokenizer = tokenizers.Tokenizer.from_buffer((bundle.folder / TOKENIZER).read_bytes())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.has_chat_template = CHAT_TEMPLATE in bundle.manifest.files

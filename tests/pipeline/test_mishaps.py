@@ -22,6 +22,7 @@ PROCESSES.set_forkserver_preload(["moeforge.pipeline.assembling", "moeforge.pipe
 
 def command_line(arguments, log, cache, largest_file):
     os.environ["MOEFORGE_CACHE"] = cache
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     sys.argv = ["moeforge", *map(str, arguments)]

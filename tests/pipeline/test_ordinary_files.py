@@ -52,8 +52,8 @@ def test_an_untidy_checkpoint_builds_and_runs_in_an_ascii_locale_with_no_termina
 def test_an_untidy_native_checkpoint_gives_its_golden_logits(tmp_path):
     golden = np.load(NATIVE / "golden.npz")
     bundle = build(untidy_copy(NATIVE, tmp_path), output=tmp_path / "bundle", target="cpu", precision="fp32")
-    logits = Engine.load(bundle).logits(golden["ids"].ravel().tolist())
-    np.testing.assert_allclose(logits, golden["logits"].reshape(logits.shape), atol=1e-4)
+    logits = Engine.load(bundle).logits(golden["ids"][0].tolist())
+    np.testing.assert_allclose(logits, golden["logits"][0], atol=1e-4)
 
 
 def test_a_gate_reads_untidy_text_and_settings_as_it_does_clean_ones(olmoe, tmp_path):
