@@ -10,12 +10,15 @@ from typing import Self, TypedDict, Unpack
 from moeforge.runtime.backend import Backend, Floats
 from moeforge.runtime.backends import load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
-from moeforge.runtime.errors import ContextError, RequestError
+from moeforge.runtime.errors import BundleError, ContextError, RequestError
+from moeforge.runtime.forks import after_fork
 from moeforge.runtime.generation import Completion, Generation
+from moeforge.runtime.interrupts import deferred_interrupt
 from moeforge.runtime.request import Request
 from moeforge.runtime.sampling import Sampler, Sampling
 from moeforge.runtime.scheduler import Scheduler
 from moeforge.runtime.scoring import Scoring
+from moeforge.runtime.senders import TRUSTING, Sender
 from moeforge.runtime.text_stream import TextStream
 from moeforge.runtime.tokenizer import Tokenizer, load_tokenizer
 
@@ -25,6 +28,10 @@ Prompt = str | Sequence[int]
 MAX_CHARACTERS_PER_TOKEN = 256
 # The prompt tokens that a CPU computes while other callers wait. A GPU takes a whole chunk in less time.
 CPU_TURN = 64
+
+
+class ChatPrompt(list[int]):
+    """Token ids that end where the assistant's turn begins. Their completion is a new text, not a continuation."""
 
 
 class Settings(TypedDict, total=False):
@@ -52,6 +59,8 @@ class Engine:
         plan = bundle.manifest.plan
         self._scheduler: Scheduler | None = Scheduler(backend, plan.chunk, plan.chunk if plan.gpu else CPU_TURN)
         self._stepping = threading.Lock()
+        self._forked = False
+        after_fork(self, Engine._adopt)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int | None = None, max_batch: int | None = None) -> Self:
@@ -85,12 +94,12 @@ class Engine:
             pass
         return scoring.outputs["logits"]
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> ChatPrompt:
         """The prompt for the assistant's next turn. Each message has a "role" and a "content"."""
         if not messages or not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
             raise RequestError('A chat needs one or more messages, each with a "role" and a "content".')
         self._expect_characters(sum(len(str(value)) for message in messages for value in message.values()))
-        return self._require_tokenizer().encode_chat(messages)
+        return ChatPrompt(self._require_tokenizer().encode_chat(messages))
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
         """Yields after each step until the requests have finished. Closing it early cancels them."""
@@ -112,7 +121,7 @@ class Engine:
 
     def step(self) -> bool:
         """Returns whether there was anything to compute."""
-        with self._stepping:
+        with self._stepping, deferred_interrupt():
             return self._open_scheduler().step()
 
     @property
@@ -124,7 +133,16 @@ class Engine:
         """Frees the weights and the cache now. Otherwise they go with the engine."""
         self._scheduler = None
 
+    def _adopt(self) -> None:
+        self._stepping = threading.Lock()  # a thread that stayed with the parent may have held it
+        self._forked = True
+
     def _open_scheduler(self) -> Scheduler:
+        if self._forked and self.bundle.manifest.plan.gpu:
+            raise BundleError(
+                "This engine was loaded before the process forked, and CUDA cannot be used across a fork. "
+                'Load it in the child alone, or start the child with multiprocessing\'s "spawn" method.'
+            )
         if self._scheduler is None:
             raise RequestError("This engine is closed. Load it again.")
         return self._scheduler
@@ -153,10 +171,12 @@ class Engine:
         reuse_prefix: bool = True,
         logprobs: int | None = None,
         score_prompt: bool = False,
+        sender: Sender = TRUSTING,
     ) -> Generation:
         """A checked request for `run`.
 
         With `logprobs`, it scores each new token and that many of the likeliest; with `score_prompt`, the prompt too.
+        `sender` limits whose prefixes it reuses, and who reuses its own.
         """
         tokens = self.tokens(prompt)
         stops = [stop] if isinstance(stop, str) else list(stop)
@@ -173,11 +193,17 @@ class Engine:
             limit=min(max_new_tokens, self.context - len(tokens) + 1),  # the last token needs no cache slot
             sampler=Sampler(sampling),
             end_tokens=() if ignore_eos else self.bundle.manifest.end_tokens,
-            text=TextStream(self.tokenizer.decode if self.tokenizer else lambda _: "", tokens, stops),
+            text=self._text_stream(() if isinstance(prompt, ChatPrompt) else tokens, stops),
             logprobs=logprobs,
             score_prompt=score_prompt,
             reuse_prefix=reuse_prefix,
+            sender=sender,
         )
+
+    def _text_stream(self, continued: Sequence[int], stops: Sequence[str]) -> TextStream:
+        if self.tokenizer is None:
+            return TextStream(lambda _: "", (), ())
+        return TextStream(self.tokenizer.decode, continued, stops, self.tokenizer.special_tokens_in(stops))
 
     def tokens(self, prompt: Prompt) -> list[int]:
         """A prompt's token ids, which are checked against the vocabulary and the context."""

@@ -8,6 +8,7 @@ from moeforge.runtime.backend import Floats
 from moeforge.runtime.logprobs import Score, score, score_known
 from moeforge.runtime.request import Request
 from moeforge.runtime.sampling import Sampler
+from moeforge.runtime.senders import Sender
 from moeforge.runtime.text_stream import TextStream
 
 FinishReason = Literal["stop", "length"]
@@ -34,8 +35,9 @@ class Generation(Request):
         logprobs: int | None,
         score_prompt: bool,
         reuse_prefix: bool,
+        sender: Sender,
     ) -> None:
-        super().__init__(prompt, shares_prefix=reuse_prefix and not score_prompt)
+        super().__init__(prompt, shares_prefix=reuse_prefix and not score_prompt, sender=sender)
         self.finished = limit == 0 and not score_prompt
         self.logprobs = logprobs  # how many of the likeliest tokens each score names; None for no scores
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
@@ -67,10 +69,11 @@ class Generation(Request):
             self.scores.append(score(logits, token, self.logprobs))
         self.offsets.append(self._text.length)
         self._ended = token in self._end_tokens
-        piece = "" if self._ended else self._text.push(token)
+        piece = self._text.push(token, hidden=self._ended)
         last = self._ended or self._text.stopped or len(self.tokens) - self.prompt_length == self._limit
         self.pieces.append(piece + self._text.flush() if last else piece)
         if last:
+            self._sampler.close()
             self.finished = True  # only now: another thread may be waiting to read the pieces
 
     @property

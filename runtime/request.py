@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from moeforge.runtime.backend import Floats
+from moeforge.runtime.senders import TRUSTING, Sender
 
 
 class Request:
     """A row's tokens, and the rule for continuing them."""
 
-    def __init__(self, prompt: Sequence[int], *, shares_prefix: bool = False) -> None:
+    def __init__(self, prompt: Sequence[int], *, shares_prefix: bool = False, sender: Sender = TRUSTING) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.shares_prefix = shares_prefix  # whether it may start from another's cache, and leave its own to others
+        self.sender = sender
         self.reused = 0  # how many of the prompt's tokens it found in the cache
         self.cached = 0  # how many of the tokens the cache holds
         self.finished = False  # any thread may set this, to cancel

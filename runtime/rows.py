@@ -5,11 +5,11 @@ being prefilled, free rows, and parked rows: those of finished requests, kept fo
 """
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moeforge.runtime.backend import Backend
 from moeforge.runtime.request import Request
+from moeforge.runtime.senders import TRUSTING, Sender, common_length
 
 SHORTEST_REUSE = 16  # tokens; fewer save next to nothing
 
@@ -20,18 +20,21 @@ class _Row:
     parked: list[int] = field(default_factory=list)  # the tokens that a finished request left
     parked_at: int = 0  # larger is later, and 0 is free
     stale: int = 0  # positions that an earlier owner wrote
+    sender: Sender = TRUSTING
+    boundaries: set[int] = field(default_factory=set)  # the lengths of the prefixes that a stranger may reuse
 
     @property
     def length(self) -> int:
         return self.owner.cached if self.owner else len(self.parked)
 
-    def shared_with(self, tokens: Sequence[int]) -> int:
-        """How many of the first `tokens` another request may take from here."""
-        if self.owner and not self.owner.shares_prefix:
+    def shared_with(self, request: Request) -> int:
+        """How many tokens the request may take from here. Its last is always computed, since its logits are needed."""
+        if not request.shares_prefix or (self.owner and not self.owner.shares_prefix):
             return 0
-        held = self.owner.tokens if self.owner else self.parked
-        most = min(self.length, len(tokens))
-        return next((at for at in range(most) if held[at] != tokens[at]), most)
+        shared = min(self.length, common_length(self.owner.tokens if self.owner else self.parked, request.tokens))
+        if not self.sender.trusts(request.sender):
+            shared = max((boundary for boundary in self.boundaries if boundary <= shared), default=0)
+        return min(shared, len(request.tokens) - 1)
 
 
 class Rows:
@@ -55,14 +58,19 @@ class Rows:
         source, shared = self._longest_prefix(request)
         index = self._spare()
         origin = self._rows[source]
+        row = _Row(request, sender=request.sender)
+        row.boundaries = {request.prompt_length, request.sender.messages_length or request.prompt_length}
         # A chat's next turn takes over its row. A prompt that shares only an opening leaves the rest to its chat.
-        if shared and not origin.owner and (index == source or 2 * shared > origin.length):
-            self._rows[source] = _Row(request, stale=max(origin.stale, origin.length))
+        continues = origin.sender.yields_to(request.sender)
+        if continues:
+            row.boundaries |= {boundary for boundary in origin.boundaries if boundary <= shared}
+        if shared and not origin.owner and (index == source or (continues and 2 * shared > origin.length)):
+            index, row.stale = source, max(origin.stale, origin.length)
         else:
             self._clear(index)
             if shared:
                 self._backend.move_row(source, index, shared)
-            self._rows[index] = _Row(request)
+        self._rows[index] = row
         request.cached = request.reused = shared
         self.prefilling.append(request)
 
@@ -80,7 +88,8 @@ class Rows:
         # A NaN would reach the row's next user even through a mask. A row that gave a token holds none.
         sound = not request.error and len(request.tokens) > request.prompt_length
         if sound and request.shares_prefix and request.cached >= SHORTEST_REUSE:
-            self._rows[index] = _Row(None, request.tokens[: request.cached], next(self._clock), row.stale)
+            row.owner, row.parked, row.parked_at = None, request.tokens[: request.cached], next(self._clock)
+            row.boundaries.add(request.cached)
         else:
             if request.error:  # a step that failed may have written more than was counted
                 row.stale = max(row.stale, len(request.tokens))
@@ -94,9 +103,8 @@ class Rows:
             self.decoding[index] = last
 
     def _longest_prefix(self, request: Request) -> tuple[int, int]:
-        """A row and a length. The last token is always computed, since its logits are needed."""
-        wanted = request.tokens[:-1] if request.shares_prefix else []
-        lengths = [row.shared_with(wanted) for row in self._rows]
+        """A row and a length."""
+        lengths = [row.shared_with(request) for row in self._rows]
         longest = max(lengths)
         return lengths.index(longest), longest if longest >= SHORTEST_REUSE else 0
 

@@ -72,6 +72,10 @@ class Sampler:
         self._seen.add(token)
         return token
 
+    def close(self) -> None:
+        """Frees the offsets, which are as long as the vocabulary. A caller may hold thousands of completions."""
+        self._offsets = None
+
 
 def warm_up() -> None:
     """Loads or compiles the kernel that draws, so that no step has to wait for that."""

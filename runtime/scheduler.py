@@ -2,12 +2,36 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from moeforge.runtime.backend import Backend, Step
+from moeforge.runtime.errors import RequestError
 from moeforge.runtime.request import Request
 from moeforge.runtime.rows import Rows
+
+
+@dataclass
+class _Group:
+    """A step looks only at the requests that have begun and at the next one, however many are waiting."""
+
+    waiting: deque[Request]
+    begun: list[Request] = field(default_factory=list)
+
+    def drop_finished(self) -> None:
+        self.begun = [request for request in self.begun if not request.finished]
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+
+    def next_prompt(self, room: bool) -> Request | None:
+        """The prompt that is part of the way through its prefill, or else the next one if there is `room`."""
+        if self.begun and self.begun[-1].cached < self.begun[-1].prompt_length:
+            return self.begun[-1]
+        if not (room and self.waiting):
+            return None
+        self.begun.append(self.waiting[0])
+        return self.waiting.popleft()
 
 
 class Scheduler:
@@ -22,9 +46,11 @@ class Scheduler:
         self._chunk = chunk
         self._turn = min(turn, chunk)
         self._rows = Rows(backend)
-        self._arrivals: deque[list[Request]] = deque()  # all that other threads touch
-        self._groups: list[list[Request]] = []  # of unfinished requests; the next to take a turn is first
+        self._arrivals: deque[_Group] = deque()  # all that other threads touch
+        self._groups: list[_Group] = []  # with unfinished requests; the next to take a turn is first
         self._prefilled = 0  # tokens since the last decode step
+        self._written = 0  # the most positions that a step has written in any row
+        self._in_step = False
 
     @property
     def rows_in_use(self) -> int:
@@ -32,10 +58,26 @@ class Scheduler:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """May be called while another thread is in `step`."""
-        self._arrivals.append(list(requests))
+        self._arrivals.append(_Group(deque(requests)))
 
     def step(self) -> bool:
         """Returns whether there was anything to compute."""
+        if self._in_step:
+            self._recover()
+        self._in_step = True
+        busy = self._step()
+        self._in_step = False
+        return busy
+
+    def _recover(self) -> None:
+        """The last step was cut short, by an exception or a fork, so no row can be trusted. Waiting requests go on."""
+        for request in (request for group in self._groups for request in group.begun if not request.finished):
+            request.fail(RequestError("The engine was interrupted in the middle of this request. Send it again."))
+        for row in range(self._backend.rows if self._written else 0):
+            self._backend.clear_row(row, self._written)
+        self._rows = Rows(self._backend)
+
+    def _step(self) -> bool:
         self._release_finished()
         shared = len(self._groups) > 1
         decode_is_due = shared and self._rows.decoding and self._prefilled >= self._turn
@@ -53,9 +95,11 @@ class Scheduler:
             if request.finished:
                 self._rows.release(request)
         while self._arrivals:
-            self._groups.append(self._arrivals.popleft())
-        unfinished = ([request for request in group if not request.finished] for group in self._groups)
-        self._groups = [group for group in unfinished if group]
+            self._groups.append(self._arrivals[0])  # before it leaves the arrivals, so that no interrupt can lose it
+            self._arrivals.popleft()
+        for group in self._groups:
+            group.drop_finished()
+        self._groups = [group for group in self._groups if group.begun or group.waiting]
 
     def _take_turn(self) -> Request | None:
         """The next prompt of the first group that has a row for it. That group goes to the back."""
@@ -63,9 +107,8 @@ class Scheduler:
         if not room and not self._rows.prefilling:
             return None
         for place, group in enumerate(self._groups):
-            request = next((request for request in group if request.cached < request.prompt_length), None)
-            if request and (room or request in self._rows.prefilling):
-                self._groups.append(self._groups.pop(place))
+            if request := group.next_prompt(room):
+                self._groups = [*self._groups[:place], *self._groups[place + 1 :], group]
                 return request
         return None
 
@@ -86,6 +129,7 @@ class Scheduler:
             np.array([request.cached for request in requests], np.int64),
             detailed=any(request.detailed for request in requests),
         )
+        self._written = max(self._written, *(request.cached + count for request in requests))
         try:
             outputs = self._backend.run(step)
         except Exception as error:

@@ -26,6 +26,8 @@ class Tokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_buffer((bundle.folder / TOKENIZER).read_bytes())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_names: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self.has_chat_template = CHAT_TEMPLATE in bundle.manifest.files
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -39,9 +41,10 @@ class Tokenizer:
             covered = max(covered, end)
         return offsets
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], next_turn: bool = True) -> list[int]:
+        """The conversation and, with `next_turn`, the opening of the assistant's."""
         # The template writes the start token itself.
-        return self.encode(self.chat_template.render(messages), add_special_tokens=False)
+        return self.encode(self.chat_template.render(messages, next_turn), add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens))
@@ -56,6 +59,11 @@ class Tokenizer:
         name = self._bundle.manifest.special_tokens.get(role)
         token: int | None = self._tokenizer.token_to_id(name) if name else None
         return token
+
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """The special tokens that the texts name, by id."""
+        tokens = {token for text in texts for token in self.encode(text, add_special_tokens=False)}
+        return {token: self._special_names[token] for token in tokens & self._special_names.keys()}
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""

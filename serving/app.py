@@ -26,7 +26,7 @@ from moeforge.serving.service import Endpoint, Service
 def create_app(engine: Engine, options: Options) -> FastAPI:
     """Steps the engine from its start-up to its shutdown. `app.state.service` is its `Service`."""
     warm_up()
-    service, planner = Service(engine, options), Planner(engine, options.reuse_prefix)
+    service, planner = Service(engine, options), Planner(engine, options)
     completions = Endpoint(service, CompletionBody, planner.completion, CompletionReply)
     chats = Endpoint(service, ChatBody, planner.chat, ChatReply)
     card = {

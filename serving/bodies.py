@@ -61,10 +61,10 @@ class Body(Part):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Labels, which ask nothing of the answer.
+    # Requests that have the same value of either share any prefix.
     user: str = ""
-    safety_identifier: str = ""
     prompt_cache_key: str = ""
+    safety_identifier: str = ""  # a label, which asks nothing of the answer
     # Beyond OpenAI's interface.
     top_k: int = Field(0, ge=-1)  # 0 and -1 keep every token
     ignore_eos: bool = False

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from moeforge.runtime.engine import Engine, Prompt, Settings
 from moeforge.runtime.errors import ContextError, RequestError
 from moeforge.runtime.generation import Generation
+from moeforge.runtime.senders import TRUSTING, Sender, common_length
 from moeforge.runtime.text_stream import TextStream
 from moeforge.serving.bodies import Body, ChatBody, CompletionBody
+from moeforge.serving.options import Options
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
 MAX_LOGPROBS = 1_000_000  # in one answer, whose JSON is held in memory
@@ -30,14 +32,16 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, engine: Engine, reuse_prefix: bool) -> None:
+    def __init__(self, engine: Engine, options: Options) -> None:
         self._engine = engine
-        self._reuse_prefix = reuse_prefix
+        self._options = options
 
     def completion(self, body: CompletionBody) -> list[Choice]:
         prompts = [self._engine.tokens(prompt) for prompt in body.prompt]
         echoes = [self._echo(prompt) if body.echo else None for prompt in body.prompt]
-        return self._choices(body, prompts, echoes, body.max_tokens, COMPLETION_TOKENS, body.logprobs)
+        return self._choices(
+            body, prompts, echoes, body.max_tokens, COMPLETION_TOKENS, body.logprobs, self._sender(body)
+        )
 
     def chat(self, body: ChatBody) -> list[Choice]:
         if body.top_logprobs and not body.logprobs:
@@ -45,9 +49,21 @@ class Planner:
         limits = {body.max_tokens, body.max_completion_tokens} - {None}
         if len(limits) > 1:
             raise RequestError("max_tokens and max_completion_tokens differ. Give one of them.")
-        prompt = self._engine.tokens(self._engine.chat_prompt([message.for_template() for message in body.messages]))
+        messages = [message.for_template() for message in body.messages]
+        prompt = self._engine.chat_prompt(messages)
+        self._engine.tokens(prompt)  # checks it
+        assert self._engine.tokenizer is not None
+        # A template may open the next turn otherwise than it writes a past one, so the next request can depart there.
+        sender = self._sender(body, common_length(prompt, self._engine.tokenizer.encode_chat(messages, False)))
         logprobs = body.top_logprobs if body.logprobs else None
-        return self._choices(body, [prompt], [None], next(iter(limits), None), self._engine.context, logprobs)
+        return self._choices(body, [prompt], [None], next(iter(limits), None), self._engine.context, logprobs, sender)
+
+    def _sender(self, body: Body, messages_length: int | None = None) -> Sender:
+        if self._options.share_prefixes:
+            return TRUSTING
+        labels = {"user": body.user, "prompt_cache_key": body.prompt_cache_key}
+        own = object()  # the prompts of one request trust each other
+        return Sender(frozenset({own, *(label for label in labels.items() if label[1])}), messages_length)
 
     def _choices(
         self,
@@ -57,6 +73,7 @@ class Planner:
         max_tokens: int | None,
         default_tokens: int,
         logprobs: int | None,
+        sender: Sender,
     ) -> list[Choice]:
         limits = [self._limit(prompt, max_tokens, default_tokens) for prompt in prompts]
         positions = body.n * (sum(limits) + sum(len(echo.offsets) for echo in echoes if echo))
@@ -74,7 +91,7 @@ class Planner:
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-            reuse_prefix=self._reuse_prefix,
+            reuse_prefix=self._options.reuse_prefix,
         )
         choices: list[Choice] = []
         for prompt, echo, limit in zip(prompts, echoes, limits, strict=True):
@@ -83,7 +100,7 @@ class Planner:
                 seed = None if body.seed is None else body.seed % 2**64 + draw * 2**64
                 own = settings | Settings(max_new_tokens=limit, seed=seed)
                 scored = echo is not None and logprobs is not None
-                generation = self._engine.prepare(prompt, logprobs=logprobs, score_prompt=scored, **own)
+                generation = self._engine.prepare(prompt, logprobs=logprobs, score_prompt=scored, sender=sender, **own)
                 choices.append(Choice(len(choices), generation, echo))
         return choices
 

@@ -16,6 +16,7 @@ class Options:
     max_queue: int = 64  # sequences beyond those that have a row
     max_body_bytes: int = 2 * 2**20
     reuse_prefix: bool = True
+    share_prefixes: bool = False  # whether any client may reuse any part of another's prompt
     stream_interval: float = 0.04  # the least seconds between writes to a stream
     client_timeout: float = 30  # seconds for a client to send its body, or to take the next part of an answer
 

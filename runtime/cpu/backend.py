@@ -15,6 +15,7 @@ from moeforge.runtime.cpu import records, stages
 from moeforge.runtime.cpu.attention import head_layout, scratch_bytes
 from moeforge.runtime.cpu.program import LANES, Op
 from moeforge.runtime.cpu.records import Records
+from moeforge.runtime.forks import after_fork
 from moeforge.runtime.host import default_threads, rows_that_fit, untouched_zeros
 from moeforge.runtime.weight_file import map_weights
 
@@ -50,7 +51,8 @@ class KernelBackend:
             name: self._buffers[output["place"]][:, 0].view(np.float32)[:, : output["width"]]
             for name, output in program["outputs"].items()
         }
-        self._workers = ThreadPoolExecutor(max(1, len(self._scratch) - 1), "moeforge")
+        self._start_workers()
+        after_fork(self, KernelBackend._start_workers)
         self._next_begun = np.zeros(1, np.int64)
         self._work(self._stages[:0], np.empty(1, records.TOKEN), 1, np.arange(1))  # compiles, or loads from the cache
 
@@ -77,6 +79,9 @@ class KernelBackend:
     def clear_row(self, row: int, length: int) -> None:
         for part in self._live_parts(length):
             part[:, row] = 0
+
+    def _start_workers(self) -> None:
+        self._workers = ThreadPoolExecutor(max(1, len(self._scratch) - 1), "moeforge")
 
     def _work(self, to_run: Records, tokens: Records, length: int, wanted: Integers) -> None:
         threads = len(self._scratch)

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +75,38 @@ def test_a_stream_joins_to_the_completion_and_ends_before_a_stop_string(engine):
     (stopped,) = engine.generate(["abc"], stop=stop, **sampled)
     assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
     assert "".join(engine.stream("abc", stop=[stop], **sampled)) == stopped.text
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        ("<pad>", "ab", 3),
+        ("b<pad>c", "a", 4),
+        ("<pad>x", "abcd", 6),
+        ("d</s>", "abc", 6),
+        ("pad", "abcd", 6),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token_which_never_shows(stop, text, count, engine):
+    generation = engine.prepare("x", stop=stop)
+    for token in engine.tokenizer.encode("ab<pad>cd</s>", add_special_tokens=False):
+        if not generation.finished:
+            generation.advance(np.eye(300, dtype=np.float32)[token])
+    completion = generation.completion()
+    assert (completion.text, len(completion.token_ids), completion.finish_reason) == (text, count, "stop")
+
+
+def test_finished_completions_hold_nothing_as_long_as_the_vocabulary(engine):
+    def held(**settings):
+        tracemalloc.start()
+        generations = [engine.prepare([5], max_new_tokens=1, **settings) for _ in range(100)]
+        for _ in engine.run(generations):
+            pass
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        tracemalloc.stop()
+        return sum(trace.size for trace in arrays.traces)
+
+    assert held(frequency_penalty=1) - held() < 10 * 300 * 4
 
 
 def test_abandoned_streams_give_their_rows_back(engine):

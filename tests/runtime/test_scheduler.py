@@ -1,5 +1,6 @@
 """The scheduler on a backend that stores tokens in place of keys, so that any mix-up of rows changes an answer."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -7,8 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moeforge.runtime import RequestError
 from moeforge.runtime.request import Request
 from moeforge.runtime.scheduler import Scheduler
+from moeforge.runtime.senders import TRUSTING, Sender
+from tests.runtime.interruptions import at_line
 
 CHUNK, TURN, CONTEXT = 32, 8, 400
 POISON = 999  # a token that makes the backend raise
@@ -50,8 +54,8 @@ class TokenCache:
 
 
 class Counted(Request):
-    def __init__(self, prompt, count, shares_prefix=True):
-        super().__init__(prompt, shares_prefix=shares_prefix)
+    def __init__(self, prompt, count, shares_prefix=True, sender=TRUSTING):
+        super().__init__(prompt, shares_prefix=shares_prefix, sender=sender)
         self.expected = alone(prompt, count)
 
     def advance(self, logits):
@@ -74,6 +78,16 @@ def text(seed, length):
     return np.random.default_rng(seed).integers(1, 500, length).tolist()
 
 
+def stranger(*keys, messages_length=None):
+    return Sender(frozenset(keys), messages_length)
+
+
+def reused(scheduler, prompt, sender, count=1):
+    finish(scheduler, request := Counted(prompt, count, sender=sender))
+    assert request.tokens == request.expected
+    return request.reused
+
+
 ARRIVAL = st.tuples(
     st.sampled_from(["new", "new", "next turn", "same opening", "poison", "cancel"]),
     st.integers(0, 50),  # which earlier request it concerns
@@ -84,8 +98,13 @@ ARRIVAL = st.tuples(
 
 
 @settings(max_examples=300)
-@given(rows=st.integers(1, 5), arrivals=st.lists(ARRIVAL, min_size=5, max_size=25), sharing=st.booleans())
-def test_every_request_ends_as_it_would_alone_whoever_comes_and_goes(rows, arrivals, sharing):
+@given(
+    rows=st.integers(1, 5),
+    arrivals=st.lists(ARRIVAL, min_size=5, max_size=25),
+    sharing=st.booleans(),
+    sender=st.sampled_from([TRUSTING, stranger(), stranger(messages_length=17)]),
+)
+def test_every_request_ends_as_it_would_alone_whoever_comes_and_goes(rows, arrivals, sharing, sender):
     scheduler, backend = scheduled(rows)
     requests, cancelled = [Counted(text(0, 20), 3, sharing)], []
     scheduler.submit(requests)
@@ -96,7 +115,8 @@ def test_every_request_ends_as_it_would_alone_whoever_comes_and_goes(rows, arriv
             cancelled.append(earlier)
         else:
             start = {"next turn": earlier.tokens[:300], "same opening": earlier.tokens[:18], "poison": [POISON]}
-            group = [Counted(start.get(kind, []) + text(seed, length), count, sharing) for _ in range(1 + which % 2)]
+            prompt = start.get(kind, []) + text(seed, length)
+            group = [Counted(prompt, count, sharing, sender) for _ in range(1 + which % 2)]
             requests += group
             scheduler.submit(group)
         for _ in range(steps):
@@ -165,3 +185,84 @@ def test_a_request_that_does_not_share_neither_takes_a_prefix_nor_leaves_one():
     for request in requests:
         finish(scheduler, request)
     assert [request.reused for request in requests] == [0, 0, 0, 29]
+
+
+@pytest.mark.parametrize(
+    ("right", "expected"), [(20, 0), (29, 0), (30, 30), (32, 30), (33, 33), (34, 33), (41, 33), (42, 42)]
+)
+@pytest.mark.parametrize("key", ["same", "other"])
+def test_a_stranger_learns_nothing_from_a_guess_that_is_partly_right(right, expected, key):
+    scheduler, _ = scheduled(4)
+    finish(scheduler, secret := Counted(text(1, 33), 10, sender=stranger("same", messages_length=30)))
+    assert reused(scheduler, [*secret.tokens[:right], 600], stranger(key)) == (right if key == "same" else expected)
+
+
+def test_a_stranger_learns_nothing_from_a_request_that_is_still_running():
+    scheduler, _ = scheduled(4)
+    scheduler.submit([secret := Counted(text(1, 100), 200, sender=stranger())])
+    scheduler.step()
+    scheduler.submit([guess := Counted(secret.tokens[:30], 1, sender=stranger())])
+    finish(scheduler)
+    assert (guess.reused, guess.tokens) == (0, guess.expected)
+
+
+@pytest.mark.parametrize("flushed", range(4))
+def test_a_planted_guess_stays_in_the_cache_just_as_long_whether_it_was_right_or_wrong(flushed):
+    secret, seen = text(1, 40), []
+    for guess in (secret[:30], [*secret[:29], 600]):
+        scheduler, _ = scheduled(4)
+        reused(scheduler, guess, stranger())
+        reused(scheduler, secret, stranger())
+        for filler in range(flushed):
+            reused(scheduler, text(2 + filler, 20), stranger())
+        seen.append(reused(scheduler, [*guess, 601], stranger()))
+    assert seen[0] == seen[1]
+
+
+def test_the_chats_of_strangers_keep_one_row_each_and_survive_an_edit_of_the_last_message():
+    scheduler, _ = scheduled(4)
+    histories = [text(chat, 30) for chat in (1, 2, 3)]
+    for history in histories:
+        reused(scheduler, history[:-1], stranger(messages_length=27))
+    for turn in range(3):
+        for chat, history in enumerate(histories):
+            for edit in (10, 20):
+                request = Counted(history + text(edit + turn, 7), 5, sender=stranger(messages_length=len(history) + 5))
+                finish(scheduler, request)
+                assert request.tokens == request.expected
+                assert request.reused == len(history) - 1
+            histories[chat] = request.tokens
+
+
+def test_an_exception_at_any_line_of_a_step_leaves_a_scheduler_that_works():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for line in itertools.count():
+        scheduler, _ = scheduled(3)
+        requests = [Counted(text(1, 17) + text(count, 3), count) for count in (2, 4, 3, 1)]
+        scheduler.submit(requests[:2])
+        scheduler.submit(requests[2:])
+        try:
+            with at_line(line, interrupt):
+                while scheduler.step():
+                    pass
+            break
+        except KeyboardInterrupt:
+            finish(scheduler, later := Counted(text(1, 17) + text(9, 5), 3))
+        assert later.tokens == later.expected
+        assert all(each.tokens == each.expected or isinstance(each.error, RequestError) for each in requests)
+        assert scheduler.rows_in_use == 0
+    assert line > 500
+
+
+def test_ten_times_the_prompts_take_ten_times_the_work():
+    def lines(count):
+        scheduler, _ = scheduled(4)
+        # The first outlasts the others, which finish behind it.
+        requests = [Counted([1], count // 2), *(Counted([2, 3], 2) for _ in range(count))]
+        with at_line(-1, None) as executed:
+            finish(scheduler, *requests)
+        return executed()
+
+    assert lines(600) < 11 * lines(60)

@@ -1,3 +1,4 @@
+import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,3 +48,16 @@ def test_the_space_before_the_first_word_survives_a_sentencepiece_decoder():
     decoder = tokenizers.decoders.Metaspace()
     pieces = stream(["▁blue", "▁sky"], decode=lambda tokens: decoder.decode(list(tokens)), prompt=["▁A"])
     assert "".join(pieces) == " blue sky"
+
+
+@given(st.lists(st.sampled_from([b"\xff", b"\xe6", b"\xb0", b"\xb4\xe6", b"\xf0\x9f", b"\x9a", b""]), min_size=40))
+def test_a_long_run_without_a_whole_character_at_its_end_comes_out_as_one_decoding_would_give(tokens):
+    assert "".join(stream(tokens)) == decode_bytes(tokens)
+
+
+@pytest.mark.parametrize("token", [b"", b"\xff", "\N{REPLACEMENT CHARACTER}".encode(), b"\xb0\xb4\xe6"])
+def test_decoding_takes_a_bounded_effort_for_each_token_even_if_none_gives_text(token):
+    lengths = []
+    pieces = stream([token] * 8000, decode=lambda tokens: lengths.append(len(tokens)) or decode_bytes(tokens))
+    assert "".join(pieces) == decode_bytes([token] * 8000)
+    assert sum(lengths) < 8000 * 60

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
@@ -27,3 +28,14 @@ def test_the_bytes_of_a_texts_tokens_join_to_its_utf8(engine, sentence_piece):
 
 def test_the_tokens_of_one_character_all_begin_where_it_does(engine):
     assert engine.tokenizer.offsets("a水 b") == [0, 0, 1, 1, 1, 2, 3]
+
+
+def test_a_sentencepiece_chat_reply_has_no_leading_space_but_a_continuation_keeps_it(engine, sentence_piece):
+    chat, texts = engine.chat_prompt([{"role": "user", "content": "a"}]), []
+    engine.tokenizer = sentence_piece
+    for prompt in (chat, sentence_piece.encode("a")):
+        generation = engine.prepare(prompt, max_new_tokens=2, ignore_eos=True)
+        for token in sentence_piece.encode("a a"):
+            generation.advance(np.eye(300, dtype=np.float32)[token])
+        texts.append(generation.completion().text)
+    assert texts == ["a a", " a a"]

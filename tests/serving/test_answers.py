@@ -1,5 +1,6 @@
 """What OpenAI's own client gets, held against transformers and the engine."""
 
+import json
 import shutil
 
 import numpy as np
@@ -68,6 +69,34 @@ def test_a_next_turn_reuses_its_prefix_unless_that_is_turned_off(start):
         answers.append(second.choices)
     assert cached[0] >= first.usage.prompt_tokens
     assert (cached[1], answers[1]) == (0, answers[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "second", "shares"),
+    [
+        ({}, {}, {}, False),
+        ({}, {"user": "a"}, {"user": "b"}, False),
+        ({}, {"user": "a"}, {"prompt_cache_key": "a"}, False),
+        ({}, {"user": "a"}, {"user": "a"}, True),
+        ({}, {"prompt_cache_key": "k", "user": "a"}, {"prompt_cache_key": "k", "user": "b"}, True),
+        ({"share_prefixes": True}, {"user": "a"}, {}, True),
+    ],
+)
+def test_only_clients_that_trust_each_other_share_part_of_a_prompt(options, first, second, shares, start):
+    server, opening = start(**options), "The code of the safe is 4"
+    for path, field in (("/v1/completions", "prompt"), ("/v1/chat/completions", "messages")):
+        for text, labels in ((opening + "711", first), (opening + "000", second)):
+            prompt = text if field == "prompt" else [{"role": "user", "content": text}]
+            usage = json.loads(server.send(path, {field: prompt, "max_tokens": 1, **labels}).content)["usage"]
+        common = len(opening) + 1 + len("[user] ") * (field == "messages")
+        assert usage["prompt_tokens_details"]["cached_tokens"] == common * shares
+
+
+def test_a_next_turn_reuses_the_messages_even_if_it_departs_from_the_opening_of_the_answer(start):
+    create = start().openai.chat.completions.create
+    first = create(model="bundle", messages=MESSAGES, max_tokens=1)
+    second = create(model="bundle", messages=[*MESSAGES, {"role": "user", "content": "And?"}], max_tokens=1)
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - len("[assistant] ")
 
 
 def test_several_prompts_and_draws_come_in_openais_order(engine, server):
