@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
-import psutil
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
@@ -16,7 +15,7 @@ from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.cpu_backend import open_session, session_options
 from moeforge.runtime.device import Stripes
 from moeforge.runtime.gpu_backend import GpuBackend
-from moeforge.runtime.host import untouched_zeros
+from moeforge.runtime.host import free_memory, untouched_zeros
 from moeforge.runtime.ort_program import OrtProgram
 from moeforge.runtime.weight_file import place_weights
 
@@ -32,7 +31,7 @@ class HostDevice:
         return array.ctypes.data
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return free_memory()
 
     def allocate(self, size: int) -> int:
         return self.hold(untouched_zeros((size,), np.uint8))
@@ -52,12 +51,14 @@ class HostDevice:
             ctypes.memset(address + stripe * stripes.pitch, 0, stripes.width)
 
 
-def load_rehearsal(bundle: Bundle, max_rows: int, device: HostDevice | None = None) -> GpuBackend:
+def load_rehearsal(
+    bundle: Bundle, max_rows: int, device: HostDevice | None = None, threads: int | None = None
+) -> GpuBackend:
     """Float32 arithmetic on the bundle's own weights, which stay mapped from its file."""
     plan = bundle.manifest.plan
     assert plan.gpu is not None
     device = device or HostDevice()
-    options = session_options(threads=None)
+    options = session_options(threads)
     # The default order widens every layer's weights before it uses the first.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

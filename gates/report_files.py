@@ -14,7 +14,8 @@ def write_reports(report: Report, folder: Path) -> None:
     (folder / "report.json").write_text(report.as_json(), "utf-8")
     (folder / "junit.xml").write_bytes(junit_xml(report))
     (folder / "summary.md").write_text(summary, "utf-8")
-    (folder / "report.html").write_text(report_page(report), "utf-8")
+    # The name of a file that is not UTF-8 holds surrogates, which the other forms escape or leave out.
+    (folder / "report.html").write_text(report_page(report), "utf-8", "replace")
     if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(job_summary).open("a", encoding="utf-8") as file:
             file.write(summary + "\n")

@@ -78,7 +78,7 @@ def _finish(traced: Traced, lowered: Lowered, commission: Commission, job: Job) 
     # Until the gate has passed there is no manifest on disk, so nothing else can load these files.
     bundle, workspace = Bundle(folder, manifest), commission.workspace
     failed = workspace.output.with_name(f"{workspace.output.name}.failed")
-    engine_runs = runs_here(bundle)
+    engine_runs = runs_here(bundle, building=True)
     if lowered.rehearsal and not engine_runs:
         gate = lowered.rehearsal  # it ran these very graphs and weights
         _share([EXPECTED], lowered.folder, folder)
@@ -96,7 +96,7 @@ def _gate(
     bundle: Bundle, checkpoint: Checkpoint, commission: Commission, failed: Path, progress: Progress
 ) -> dict[str, Any]:
     """Returns the manifest's record of a pass."""
-    engine, engine_runs = load_for_gate(bundle, progress)
+    engine, engine_runs = load_for_gate(bundle, progress, building=True)
     sample = _sample(engine) if engine_runs else None
     if bundle.manifest.plan.gpu:
         progress("Recording outputs for the check at first load")
@@ -109,7 +109,11 @@ def _gate(
         write_reports(report, bundle.folder)
         commission.workspace.publish(failed)
         raise GateError(report, failed)
-    return report.headline() | {"budget": asdict(commission.budget), "sample": sample}
+    return report.headline() | {
+        "budget": asdict(commission.budget),
+        "files_given": commission.files_given,
+        "sample": sample,
+    }
 
 
 def _share(names: Iterable[str], source: Path, destination: Path) -> None:

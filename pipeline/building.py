@@ -12,6 +12,7 @@ from moeforge.pipeline.calibration_text import digest, read_calibration_text
 from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source, find_source, weights_hash
+from moeforge.pipeline.threads import expect_threads, limited_threads
 from moeforge.pipeline.workspace import workspace_for
 from moeforge.runtime.bundle import open_bundle
 from moeforge.runtime.compatibility import installed
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     calibration_text: str | os.PathLike[str] | None  # for int4; by default the model writes its own
     experts: str  # "standard", the default, or "plugin"
     budget: str | os.PathLike[str] | None
+    threads: int | None  # default: one for each core
     progress: Progress
 
 
@@ -55,6 +57,7 @@ def build_all(
     calibration_text: str | os.PathLike[str] | None = None,
     experts: str = "standard",
     budget: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
     progress: Progress = no_progress,
 ) -> list[Path]:
     """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
@@ -71,6 +74,9 @@ def build_all(
         raise PipelineError(f"--max-context must be from 2 to {MAX_CONTEXT}, not {max_context}.")
     if not 1 <= max_batch <= MAX_BATCH:
         raise PipelineError(f"--max-batch must be from 1 to {MAX_BATCH}, not {max_batch}.")
+    expect_threads(threads)
+    files = {"--calibration-text": calibration_text, "--budget": budget}
+    files_given = {option: str(Path(file).absolute()) for option, file in files.items() if file}
     budgets = {each: read_budget(Path(budget) if budget else None, recipes[each].precision) for each in recipes}
     source = find_source(model)
     folders = {
@@ -84,13 +90,14 @@ def build_all(
         # Locked in one order, so that two runs never wait for each other.
         workspaces = {folder: stack.enter_context(workspace_for(folder)) for folder in sorted(folders.values())}
         commissions = [
-            Commission(chosen, recipes[chosen], budgets[chosen], workspaces[folder])
+            Commission(chosen, recipes[chosen], budgets[chosen], workspaces[folder], files_given)
             for chosen, folder in folders.items()
             if not _is_up_to_date(folder, source, recipes[chosen], budgets[chosen], progress)
         ]
         if commissions:
             from moeforge.pipeline.assembling import assemble
 
+            stack.enter_context(limited_threads(threads))
             assemble(source, commissions, texts, progress)
     return list(folders.values())
 

@@ -24,6 +24,7 @@ from moeforge.runtime.compatibility import installed
 from moeforge.runtime.manifest import Recipe
 from moeforge.runtime.progress import Advance, Progress
 
+CACHED_EXPERTS = "int4"  # in the cache folder
 SENSITIVE_LAYERS = "sensitive.json"
 
 
@@ -54,7 +55,7 @@ def calibrate(traced: Traced, recipe: Recipe, texts: Sequence[Text] | None, scra
 
 
 def _folder(key: object, scratch: Path) -> Path:
-    folder = cache_folder() / "int4" / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+    folder = cache_folder() / CACHED_EXPERTS / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else scratch

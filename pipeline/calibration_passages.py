@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from moeforge.engines.builders import lower_for_target
 from moeforge.engines.job import Job
@@ -36,7 +37,7 @@ def calibration_passages(
         draft = Bundle(job.folder, describe(traced, recipe, plan, job.folder, {}))
         if texts:
             return _given_passages(load_tokenizer(draft), traced.dimensions, texts)
-        engine = Engine(draft, load_backend(draft, DRAFT_ROWS, threads=None))
+        engine = Engine(draft, load_backend(draft, DRAFT_ROWS, torch.get_num_threads()))
         return _own_passages(engine, traced.checkpoint.architecture.spec.hidden, progress("Writing calibration text"))
 
 

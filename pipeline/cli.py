@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs, so that --help is instant and `run` loads no torch."""
 
-import errno
 import io
 import json
 import sys
@@ -10,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from moeforge.pipeline.exit_status import FailedGateError, exit_status
 from moeforge.serving.options import KEY_VARIABLE, Options
 
 app = typer.Typer(
@@ -44,6 +44,7 @@ def build(
         Literal["standard", "plugin"], Option(help="plugin: our sparse kernels inside mainline TensorRT.")
     ] = "standard",
     budget: BudgetFile = None,
+    threads: Threads = None,
     quiet: Annotated[bool, Option("--quiet", help="Print only the bundle's folder.")] = False,
 ) -> None:
     """Build a bundle, and publish it if it passes the gate."""
@@ -60,6 +61,7 @@ def build(
             calibration_text=calibration_text,
             experts=experts,
             budget=budget,
+            threads=threads,
             progress=progress,
         )
     if quiet:
@@ -111,6 +113,9 @@ def serve(
     max_queue: Annotated[int, Option(help="Sequences that may wait for a row.")] = Options.max_queue,
     max_body_bytes: int = Options.max_body_bytes,
     reuse_prefix: Annotated[bool, Option(help="Start from the cache of a prompt that began the same.")] = True,
+    share_prefixes: Annotated[
+        bool, Option("--share-prefixes", help="Let clients that trust each other reuse any part of another's prompt.")
+    ] = False,
     stream_interval: Annotated[
         float, Option(help="The least seconds between writes to a stream.")
     ] = Options.stream_interval,
@@ -127,6 +132,7 @@ def serve(
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         reuse_prefix=reuse_prefix,
+        share_prefixes=share_prefixes,
         stream_interval=stream_interval,
     )
     with server.bind(host, port, options) as listener:  # before the load, so that a bad address fails at once
@@ -141,6 +147,7 @@ def gate(
     baseline: Annotated[Path | None, Option(help="Fail on a regression from this report.json.")] = None,
     budget: BudgetFile = None,
     report: Annotated[Path | None, Option(help="A folder for JSON, JUnit, Markdown and HTML reports.")] = None,
+    threads: Threads = None,
 ) -> None:
     """Check a bundle against PyTorch."""
     from moeforge.gates.report_files import write_reports
@@ -149,11 +156,14 @@ def gate(
     if report:
         report.mkdir(parents=True, exist_ok=True)  # before the minute of work, in case it cannot be made
     with terminal.progress_bars() as progress:
-        found = gating.gate(bundle, reference=reference, text=text, baseline=baseline, budget=budget, progress=progress)
+        found = gating.gate(
+            bundle, reference=reference, text=text, baseline=baseline, budget=budget, threads=threads, progress=progress
+        )
     print(summaries.gate_summary(found))
     if report:
         write_reports(found, report)
-    raise typer.Exit(0 if found.passed else 1)
+    if not found.passed:
+        raise FailedGateError
 
 
 @app.command()
@@ -207,8 +217,9 @@ def convert(
 ) -> None:
     """Convert a Mistral-native checkpoint to Hugging Face format."""
     from moeforge.pipeline import converting, terminal
+    from moeforge.pipeline.threads import limited_threads
 
-    with terminal.progress_bars() as progress:
+    with limited_threads(None), terminal.progress_bars() as progress:
         folder = converting.convert(
             input_dir,
             output_dir,
@@ -229,20 +240,9 @@ def doctor() -> None:
 
 
 def main() -> None:
-    """Exits with 1 if a gate failed, and with 2 on bad input or a missing requirement."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal's encoding cannot
     try:
         app()
-    except ModuleNotFoundError as error:  # as in the edge install, which only runs bundles
-        print(f"moeforge: This command needs {error.name}, which `pip install .` in a clone installs.", file=sys.stderr)
-        sys.exit(2)
-    except Exception as error:
-        from moeforge.pipeline.errors import BAD_INPUT, GateError
-
-        if not isinstance(error, (GateError, *BAD_INPUT)):
-            raise
-        full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-        cure = ". Free some under the output or the cache, and try again." if full else ""
-        print(f"moeforge: {error}{cure}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, GateError) else 2)
+    except (Exception, SystemExit) as ending:
+        sys.exit(exit_status(ending))

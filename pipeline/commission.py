@@ -14,3 +14,4 @@ class Commission:
     recipe: Recipe
     budget: Budget
     workspace: Workspace
+    files_given: dict[str, str]  # by option, for the command that builds the bundle again

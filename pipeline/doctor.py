@@ -3,14 +3,13 @@
 import platform
 from collections import defaultdict
 
-import psutil
 from rich.filesize import decimal
 
 from moeforge.engines.errors import BuildError
 from moeforge.engines.targets import TARGETS, Target, find_target, find_targets
 from moeforge.runtime.compatibility import installed
 from moeforge.runtime.gpu import Gpu, NoGpuError, require_gpu
-from moeforge.runtime.host import default_threads
+from moeforge.runtime.host import default_threads, free_memory
 
 Row = tuple[str, str]
 
@@ -43,7 +42,7 @@ def examine() -> list[list[Row]]:
         about_gpu = [("GPU", f"none: {error}"), ("Driver", "To run on an NVIDIA GPU, install driver 580 or later.")]
     machine = [
         ("moeforge", f"{installed('moeforge')} on Python {platform.python_version()}, {installed('platform')}"),
-        ("CPU", f"cores: {default_threads()}; free memory: {decimal(psutil.virtual_memory().available)}"),
+        ("CPU", f"cores: {default_threads()}; free memory: {decimal(free_memory())}"),
         *about_gpu,
     ]
 

@@ -6,6 +6,7 @@ from moeforge.engines.errors import BuildError
 from moeforge.export.errors import CheckpointError
 from moeforge.gates.errors import GateInputError
 from moeforge.gates.report import Report
+from moeforge.pipeline.exit_status import FailedGateError
 from moeforge.runtime.errors import BundleError, RequestError
 from moeforge.serving.errors import ServeError
 
@@ -14,7 +15,7 @@ class PipelineError(ValueError):
     """A model cannot be found, or an output cannot be written. The message names the cause and the cure."""
 
 
-class GateError(Exception):
+class GateError(FailedGateError):
     """A build failed its gate, and published nothing."""
 
     def __init__(self, report: Report, kept: Path) -> None:

@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import torch
+
 from moeforge.engines.unpack import stored_weights
 from moeforge.export.checkpoint import Checkpoint
 from moeforge.gates.budget import read_budget
@@ -15,11 +17,12 @@ from moeforge.gates.texts import read_texts
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import Source, find_source, weights_hash
-from moeforge.runtime import BundleError, Engine
+from moeforge.pipeline.threads import limited_threads
+from moeforge.runtime import Engine
 from moeforge.runtime.backends import is_interpreted, load_backend
 from moeforge.runtime.bundle import Bundle, open_bundle
 from moeforge.runtime.caches import cache_folder
-from moeforge.runtime.compatibility import gpu_for
+from moeforge.runtime.compatibility import own_gpu
 from moeforge.runtime.cpu.program import CPU_KERNELS
 from moeforge.runtime.manifest import Origin
 from moeforge.runtime.progress import Progress, no_progress
@@ -34,6 +37,7 @@ def gate(
     text: PathLike | None = None,
     baseline: PathLike | None = None,
     budget: PathLike | None = None,
+    threads: int | None = None,
     progress: Progress = no_progress,
 ) -> Report:
     """Returns the report whether or not it passed. `reference` defaults to the bundle's own source."""
@@ -48,32 +52,35 @@ def gate(
     scratch_home = cache_folder() if source.is_native else None
     if scratch_home:
         scratch_home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch_home) as scratch:
+    with limited_threads(threads), tempfile.TemporaryDirectory(dir=scratch_home) as scratch:
         checkpoint = open_source(source, Path(scratch), progress)
         source_hash = weights_hash(source, progress)
         return gate_engine(*load_for_gate(opened, progress), checkpoint, source_hash, criteria, progress)
 
 
-def load_for_gate(bundle: Bundle, progress: Progress) -> tuple[Engine, bool]:
+def load_for_gate(bundle: Bundle, progress: Progress, building: bool = False) -> tuple[Engine, bool]:
     """Also says whether it is the real engine: one for an absent GPU is rehearsed or interpreted on the CPU."""
     progress("Loading the engine")
     rows = min(ROWS, bundle.manifest.recipe.max_batch)
-    engine_runs, recipe = runs_here(bundle), bundle.manifest.recipe
+    engine_runs, recipe = runs_here(bundle, building), bundle.manifest.recipe
+    threads = torch.get_num_threads()
     # ONNX Runtime cannot rehearse our kernels, so without them at hand loading says what is missing.
     if engine_runs or recipe.target == "triton" or recipe.experts == "plugin":
-        return Engine(bundle, load_backend(bundle, rows, threads=None, self_check=False)), engine_runs
+        return Engine(bundle, load_backend(bundle, rows, threads, self_check=False)), engine_runs
     from moeforge.engines.rehearsal import load_rehearsal
 
-    return Engine(bundle, load_rehearsal(bundle, rows)), False
+    return Engine(bundle, load_rehearsal(bundle, rows, threads=threads)), False
 
 
-def runs_here(bundle: Bundle) -> bool:
-    if bundle.manifest.plan.gpu:
-        try:
-            gpu_for(bundle)
-        except BundleError:
-            return False
-    return not is_interpreted(bundle)
+def runs_here(bundle: Bundle, building: bool = False) -> bool:
+    """Whether the gate must run the real engine. If that is then refused, the gate ends with the refusal.
+
+    A build may be meant for a larger card of the same generation than the one that it runs beside.
+    """
+    if (needs := bundle.manifest.plan.gpu) is None:
+        return True
+    gpu = None if is_interpreted(bundle) else own_gpu(bundle)
+    return gpu is not None and not (building and needs.memory_bytes > gpu.memory_bytes)
 
 
 def gate_engine(

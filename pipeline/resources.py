@@ -2,16 +2,18 @@
 
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
-import psutil
 from rich.filesize import decimal
 
 from moeforge.engines.footprint import building_bytes, take_census, weight_bytes
 from moeforge.export.spec import DecoderSpec
+from moeforge.pipeline.calibrating import CACHED_EXPERTS
 from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source
 from moeforge.runtime.caches import cache_folder
+from moeforge.runtime.host import free_memory
 
 
 def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commission]) -> None:
@@ -22,7 +24,7 @@ def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commiss
     cached = weight_bytes(census, "int4") if commissions[0].recipe.precision == "int4" else 0  # by calibration
     writes = [(commissions[0].workspace.output.parent, sum(weight_bytes(census, *kind) for kind in kinds) + converted)]
     if cached:
-        writes.append((next(folder for folder in cache_folder().absolute().parents if folder.is_dir()), cached))
+        writes.append((_nearest_folder(cache_folder() / CACHED_EXPERTS), cached))
     if source.folder is None:
         snapshot = source.fetch([])
         writes.append((snapshot, sum(size for name, size in sizes.items() if not (snapshot / name).exists())))
@@ -35,8 +37,14 @@ def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commiss
             )
 
     needed = max(building_bytes(census, *kind) for kind in kinds)
-    if needed > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+    if needed > (free := free_memory(swap=True)):
         raise PipelineError(
             f"This build needs about {decimal(needed)} of memory, and {decimal(free)} is free. "
             "Close other programs, or choose a smaller --precision; `moeforge inspect MODEL` lists what each needs."
         )
+
+
+def _nearest_folder(path: Path) -> Path:
+    """The folder itself or, if it is yet to be made, the one on whose file system it will lie."""
+    path = path.resolve()
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())

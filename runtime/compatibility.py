@@ -36,6 +36,15 @@ def interprets_triton() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "yes", "on", "y")
 
 
+def own_gpu(bundle: Bundle) -> Gpu | None:
+    """This machine's GPU, if it is of the kind that the bundle was built for. `gpu_for` may still refuse the bundle."""
+    try:
+        gpu = require_gpu()
+    except NoGpuError:
+        return None
+    return gpu if _suits(bundle, gpu) else None
+
+
 def gpu_for(bundle: Bundle) -> Gpu:
     """The GPU that will run the bundle. Raises BundleError, with the cure, if there is none."""
     recipe, plan = bundle.manifest.recipe, bundle.manifest.plan
@@ -54,8 +63,7 @@ def gpu_for(bundle: Bundle) -> Gpu:
             f"Run it where there is one, or build for this CPU: {rebuild_command(bundle, 'cpu')}"
         ) from error
 
-    is_portable = plan.backend in ("cuda", "triton")
-    if gpu.capability < plan.gpu.capability or (gpu.capability > plan.gpu.capability and not is_portable):
+    if not _suits(bundle, gpu):
         precision = recipe.precision if gpu.capability >= LEAST_CAPABILITY["bf16"] else None
         raise BundleError(
             f"{bundle.folder} was built for sm{plan.gpu.capability}, and this {gpu.name} is sm{gpu.capability}. "
@@ -65,6 +73,13 @@ def gpu_for(bundle: Bundle) -> Gpu:
         raise BundleError(f"{bundle.folder} runs on Triton, which is not installed. {TRITON_CURE}")
     expect_memory(bundle, gpu.memory_bytes, f"this {gpu.name} has")
     return gpu
+
+
+def _suits(bundle: Bundle, gpu: Gpu) -> bool:
+    plan = bundle.manifest.plan
+    assert plan.gpu is not None
+    is_portable = plan.backend in ("cuda", "triton")
+    return gpu.capability == plan.gpu.capability or (gpu.capability > plan.gpu.capability and is_portable)
 
 
 def expect_memory(bundle: Bundle, available: int, whose: str) -> None:
@@ -79,8 +94,19 @@ def expect_memory(bundle: Bundle, available: int, whose: str) -> None:
 def rebuild_command(bundle: Bundle, target: str, precision: str | None = None) -> str:
     """In place if the target is the bundle's own."""
     recipe = bundle.manifest.recipe
+    if target == "cpu" and recipe.precision == "int4":  # the CPU's default might not fit where this does
+        precision = "int4"
     words = ["moeforge", "build", bundle.manifest.origin.model, "--target", target]
     words += ["--precision", precision] if precision else []
     words += ["--experts", "plugin"] if recipe.experts == "plugin" and target == recipe.target else []
     words += ["--max-context", str(recipe.max_context), "--max-batch", str(recipe.max_batch)]
+    for option, file in _files_given(bundle).items():
+        words += [option, file] if option != "--calibration-text" or precision == "int4" else []
     return shlex.join([*words, "--output", str(bundle.folder)] if target == recipe.target else words)
+
+
+def _files_given(bundle: Bundle) -> dict[str, str]:
+    """The files that the build was given, by option. Where the manifest has no path, the user must fill in FILE."""
+    recipe, gate = bundle.manifest.recipe, bundle.manifest.gate
+    needed = {"--calibration-text": recipe.calibration, "--budget": gate.get("budget", {}).get("set_by_user")}
+    return {option: "FILE" for option, given in needed.items() if given} | dict(gate.get("files_given", {}))

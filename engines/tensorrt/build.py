@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import onnx_ir as ir
+import torch
 
 from moeforge.engines.errors import BuildError
 from moeforge.engines.gpu_plan import plan_gpu
@@ -49,7 +50,8 @@ def compile_engines(plan: Plan, job: Job) -> Plan:
     for graph, ranges in profiles(plan, job.max_batch).items():
         engine = engine_of(graph)
         files = str(job.folder / graph), str(job.folder / engine)
-        order = Order(*files, target.backend, target.capability, ranges, str(timings), job.experts == "plugin")
+        plugins, threads = job.experts == "plugin", torch.get_num_threads()
+        order = Order(*files, target.backend, target.capability, ranges, str(timings), plugins, threads)
         activations[engine] = compile_in_child(order, job.progress(f"Compiling {engine} for {target.name}"))
     _expect_no_copies(activations[engine_of(DECODE)], plan, job)
 

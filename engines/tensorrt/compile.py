@@ -24,6 +24,7 @@ class Order:
     profiles: list[Ranges]
     timing_cache: str  # only mainline has one: TensorRT-RTX times nothing while it builds
     plugins: bool = False
+    threads: int = 1
 
 
 def fuses_attention(head_size: int) -> bool:
@@ -44,6 +45,7 @@ def compile_engine(order: Order) -> None:
     G_LOGGER.colors = False
 
     builder, network, parser = network_from_onnx_path(order.graph, strongly_typed=True)
+    builder.max_threads = order.threads
     _allow_unfused_attention(trt, network)
     shapes = [Profile() for _ in order.profiles]
     for shape, ranges in zip(shapes, order.profiles, strict=True):

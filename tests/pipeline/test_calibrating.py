@@ -1,4 +1,6 @@
 import json
+import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from moeforge.engines.unpack import stored_weights
 from moeforge.gates.texts import probe_texts
 from moeforge.pipeline import build, calibrating
 from moeforge.pipeline.calibration_text import USED, read_calibration_text
+from moeforge.runtime.bundle import open_bundle
+from moeforge.runtime.compatibility import rebuild_command
 from moeforge.runtime.manifest import read_manifest
 from tests.tiny_models import save, tiny_model
 
@@ -32,7 +36,21 @@ def down(bundle):
 def calibrated(olmoe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated")
     text = written(folder / "text.txt", words(0))
-    return build(olmoe.source, output=folder / "cpu", target="cpu", precision="int4", calibration_text=text), text
+    budget = written(folder / "my budget.toml", "[int4]\nmax_mean_kl = 0.5")
+    options = {"precision": "int4", "calibration_text": text, "budget": budget}
+    return build(olmoe.source, output=folder / "cpu", target="cpu", **options), text
+
+
+def test_the_printed_command_builds_the_same_bundle_from_any_folder(calibrated, moeforge, tmp_path, monkeypatch):
+    bundle = open_bundle(calibrated[0])
+    monkeypatch.chdir(tmp_path)
+    result = moeforge(*shlex.split(rebuild_command(bundle, "cpu", "int4"))[1:])
+    assert (result.returncode, result.stderr) == (0, "")  # it found nothing to do
+    assert "--calibration-text" not in rebuild_command(bundle, "auto")
+
+    gate = {name: value for name, value in bundle.manifest.gate.items() if name != "files_given"}
+    without_paths = replace(bundle, manifest=replace(bundle.manifest, gate=gate))
+    assert "--calibration-text FILE --budget FILE" in rebuild_command(without_paths, "cpu")
 
 
 def test_one_calibration_serves_every_target(olmoe, calibrated, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from moeforge.engines.rehearsal import HostDevice, load_rehearsal
+from moeforge.pipeline.gating import runs_here
 from moeforge.runtime import BundleError, compatibility
 from moeforge.runtime.backend import Step
 from moeforge.runtime.backends import load_backend
@@ -62,6 +63,28 @@ def test_a_bundle_for_another_machine_is_refused_before_any_file_is_read(bundle,
     manifest = replace(bundle.manifest, recipe=replace(recipe, versions=recipe.versions | versions))
     with pytest.raises(BundleError, match=expected):
         load_backend(replace(bundle, folder=bundle.folder / "absent-bundle", manifest=manifest), 1, None)
+
+
+@pytest.mark.parametrize(
+    ("memory", "version", "message"),
+    [(10**10, "9.9", "this machine has 9.9"), (10**6, None, "of GPU memory for one row")],
+)
+def test_a_gate_beside_the_bundles_gpu_ends_with_the_refusal(bundle, moeforge, monkeypatch, memory, version, message):
+    installed = compatibility.installed
+    monkeypatch.setattr(compatibility, "require_gpu", lambda: Gpu("NVIDIA Test", 89, memory, "test"))
+    monkeypatch.setattr(
+        compatibility, "installed", lambda name: (name == "tensorrt-rtx" and version) or installed(name)
+    )
+    result = moeforge("gate", bundle.folder)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_the_graph_is_checked_beside_another_gpu_and_in_a_build_for_a_larger_card(bundle, monkeypatch):
+    monkeypatch.setattr(compatibility, "require_gpu", lambda: Gpu("NVIDIA Test", 86, 10**10, "test"))
+    assert not runs_here(bundle)
+    monkeypatch.setattr(compatibility, "require_gpu", lambda: Gpu("NVIDIA Test", 89, 10**6, "test"))
+    assert (runs_here(bundle), runs_here(bundle, building=True)) == (True, False)
 
 
 @pytest.mark.parametrize(("room_in_rows", "expected"), [(-1, 1), (3.9, 3), (100, 16)])
