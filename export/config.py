@@ -1,13 +1,14 @@
 """Turns a checkpoint's config into a decoder spec, or refuses it by name."""
 
+import re
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from moeforge.export.errors import CheckpointError
 from moeforge.export.families import FAMILIES
@@ -15,6 +16,8 @@ from moeforge.export.families.family import Family
 from moeforge.export.spec import DecoderSpec
 
 MAX_LAYERS = 1024
+# Settings that are read although a family's config class may not declare them.
+UNDECLARED = ("head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "sliding_window")
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,11 @@ def _parse(settings: Mapping[str, Any]) -> PreTrainedConfig:
             "quantization_config marks a pre-quantised checkpoint, which is not supported. "
             "Use the unquantised release; moeforge quantises it for you"
         )
-    if not 0 < settings.get("num_hidden_layers", 1) <= MAX_LAYERS:
+    declared = {field.name for field in fields(CONFIG_MAPPING[model_type])}
+    for key in sorted(declared.difference(field.name for field in fields(PreTrainedConfig)).union(UNDECLARED)):
+        refuse_quoted_number(key, settings.get(key))
+    layers = settings.get("num_hidden_layers", 1)
+    if not isinstance(layers, int) or not 0 < layers <= MAX_LAYERS:
         raise CheckpointError(f"num_hidden_layers must be from 1 to {MAX_LAYERS}")
     if model_type == "mistral" and "layer_types" in settings:
         model_type = "ministral"  # as AutoConfig.from_pretrained reads Ministral's first release
@@ -58,8 +65,21 @@ def _parse(settings: Mapping[str, Any]) -> PreTrainedConfig:
         for key, value in settings.items()
         if key not in ("model_type", "auto_map") and not key.endswith(("_implementation", "_implementation_internal"))
     }
+    numbers["pad_token_id"] = None  # it matters only in training, and torch refuses one beyond the embeddings
     config: PreTrainedConfig = AutoConfig.for_model(model_type, **numbers)
     return config
+
+
+def refuse_quoted_number(key: str, value: object) -> None:
+    """Looks inside objects and lists too."""
+    if isinstance(value, dict):
+        for inner, each in value.items():
+            refuse_quoted_number(f"{key}.{inner}", each)
+    elif isinstance(value, list):
+        for each in value:
+            refuse_quoted_number(key, each)
+    elif isinstance(value, str) and re.fullmatch(r"\s*[-+]?[\d_.]+(e[-+]?\d+)?\s*", value, re.IGNORECASE):
+        raise CheckpointError(f'{key} must be a number, not the text "{value}". Remove the quotes')
 
 
 def _check_sizes(spec: DecoderSpec) -> None:

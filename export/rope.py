@@ -31,6 +31,14 @@ def read_rope(config: PreTrainedConfig, head_size: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), amplitude)
 
 
+def max_positions(config: PreTrainedConfig) -> int:
+    """YaRN extends the context by its factor, whether or not max_position_embeddings was raised to say so."""
+    parameters, stated = config.rope_parameters, int(config.max_position_embeddings)
+    if parameters["rope_type"] != "yarn" or parameters.get("factor") is None:
+        return stated
+    return max(stated, int(parameters["factor"] * parameters["original_max_position_embeddings"]))
+
+
 def rope_tables(rope: Rope, positions: int) -> tuple[torch.Tensor, torch.Tensor]:
     """cos and sin, each [positions, head size / 2]."""
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(rope.frequencies))

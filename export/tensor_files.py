@@ -1,6 +1,7 @@
 """Reads files of tensors, safetensors or pickled, without loading them into memory."""
 
 import pickle
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,12 @@ from safetensors.torch import load_file
 from moeforge.export.errors import CheckpointError
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# What torch.compile, DDP, FSDP, activation checkpointing, PEFT and TRL add to the names of the model that they wrap.
+WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model|base_layer"
+    r"|pretrained_model)\."
+)
+VALUE_HEAD = "v_head."  # of reinforcement learning; it takes no part in the logits
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class StoredTensor:
 
 
 def open_tensor_file(file: Path) -> dict[str, StoredTensor]:
-    """Maps a file into memory. Never runs code from it."""
+    """Maps a file into memory, and gives its tensors by their names in the bare model. Never runs code from it."""
     if not file.is_file():
         raise CheckpointError(f"{file} is missing. Download or copy the checkpoint again.")
     try:
@@ -54,13 +61,23 @@ def open_tensor_file(file: Path) -> dict[str, StoredTensor]:
         raise CheckpointError(
             f"{file} is truncated or damaged ({str(error).partition('. ')[0]}). Download or copy it again."
         ) from error
+    stored: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
+        if (bare := WRAPPERS.sub("", name)).startswith(VALUE_HEAD):
+            continue
+        if ".lora_" in name:
+            raise CheckpointError(
+                f"{file}: {name} belongs to a LoRA adapter, which is not supported. Merge it into its base model first."
+            )
+        if bare in stored:
+            raise CheckpointError(f"{file}: {name} and {stored[bare].name} are the same weight. Keep one of them.")
         if tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"{file}: {name} is stored as {tensor.dtype}. Pre-quantised checkpoints are not supported: "
                 "use the float32, bfloat16 or float16 release."
             )
-    return {name: StoredTensor(name, file, tensor) for name, tensor in tensors.items()}
+        stored[bare] = StoredTensor(name, file, tensor)
+    return stored
 
 
 def open_tensor_files(files: Iterable[Path]) -> dict[str, StoredTensor]:

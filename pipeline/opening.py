@@ -5,7 +5,7 @@ from pathlib import Path
 from moeforge.export.checkpoint import Checkpoint, open_checkpoint
 from moeforge.export.config import Architecture, read_architecture
 from moeforge.export.json_files import read_json
-from moeforge.export.layout import CONFIG
+from moeforge.export.layout import CONFIG, refuse_adapter
 from moeforge.export.mistral.config import hugging_face_config
 from moeforge.export.mistral.convert import convert
 from moeforge.pipeline.errors import PipelineError
@@ -15,6 +15,7 @@ from moeforge.runtime.progress import Progress
 
 def architecture_of(source: Source) -> Architecture:
     """From the config alone, so that an unsupported model is refused before its weights are downloaded."""
+    refuse_adapter(source.sizes, source.model)
     if source.is_native:
         return read_architecture(hugging_face_config(source.fetch(["params.json", CONFIG])), source.model)
     if CONFIG not in source.sizes:

@@ -11,7 +11,7 @@ import xxhash
 
 from moeforge.export import layout
 from moeforge.export.json_files import shard_names
-from moeforge.export.mistral.layout import native_files
+from moeforge.export.mistral.layout import native_files, native_tokenizers
 from moeforge.pipeline import hub
 from moeforge.pipeline.errors import PipelineError
 from moeforge.runtime.bundle import hash_file
@@ -53,6 +53,7 @@ class Source:
         if self.is_native:
             return native_files(self.sizes)
         names = [name for name in layout.SMALL_FILES if name in self.sizes]
+        names += [name for name in native_tokenizers(self.sizes) if name not in names]
         if entry := layout.weight_entry(self.sizes):
             names += [entry, *(shard_names(self.fetch([entry]) / entry) if entry.endswith(".json") else ())]
         return names

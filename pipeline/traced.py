@@ -8,13 +8,16 @@ import onnx_ir as ir
 from transformers import TokenizersBackend
 
 from moeforge.export.checkpoint import Checkpoint
+from moeforge.export.errors import CheckpointError
 from moeforge.export.probes import PROBES
 from moeforge.export.spec import DecoderSpec
-from moeforge.export.tokenizer import end_tokens, load_tokenizer
+from moeforge.export.tokenizer import default_template, end_tokens, load_tokenizer
 from moeforge.export.trace import trace
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import Source, weights_hash
 from moeforge.runtime.bundle import hash_file
+from moeforge.runtime.chat_template import ChatTemplate
+from moeforge.runtime.errors import RequestError
 from moeforge.runtime.manifest import Dimensions, Manifest, Origin, Plan, Recipe
 from moeforge.runtime.progress import Progress
 from moeforge.runtime.tokenizer import CHAT_TEMPLATE, TOKENIZER
@@ -34,6 +37,8 @@ class Traced:
 def trace_source(source: Source, max_context: int, scratch: Path, progress: Progress) -> Traced:
     checkpoint = open_source(source, scratch, progress)
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.architecture.config)
+    if tokenizer is not None:
+        _expect_valid_template(tokenizer, source)
     origin = Origin(source.model, source.revision, weights_hash(source, progress))
     dimensions = dimensions_of(checkpoint.architecture.spec, max_context)
     progress("Tracing")
@@ -76,10 +81,19 @@ def dimensions_of(spec: DecoderSpec, max_context: int) -> Dimensions:
     )
 
 
+def _expect_valid_template(tokenizer: TokenizersBackend, source: Source) -> None:
+    """Now, since the gate would say so only after the whole build."""
+    try:
+        ChatTemplate(default_template(tokenizer) or "", {})
+    except RequestError as error:
+        raise CheckpointError(
+            f"{source.model}: {str(error).rstrip('.')}. Repair the template, or remove it."
+        ) from error
+
+
 def _write_tokenizer(tokenizer: TokenizersBackend, folder: Path) -> dict[str, str]:
-    """Writes the tokenizer as transformers has set it up, and returns its special tokens by role."""
+    """Writes the tokenizer and its chat template, and returns its special tokens by role."""
     (folder / TOKENIZER).write_bytes(tokenizer.backend_tokenizer.to_str().encode())
-    template = tokenizer.chat_template
-    if template := template.get("default") if isinstance(template, dict) else template:
+    if template := default_template(tokenizer):
         (folder / CHAT_TEMPLATE).write_bytes(template.encode())
     return {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}

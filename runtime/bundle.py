@@ -19,6 +19,13 @@ class Bundle:
     def size(self) -> int:
         return sum((self.folder / name).stat().st_size for name in self.manifest.files)
 
+    def read(self, name: str) -> bytes:
+        """A file's content, checked as it is read: the file may have changed since the bundle was opened."""
+        content = (self.folder / name).read_bytes()
+        if xxhash.xxh3_128_hexdigest(content) != self.manifest.files[name]:
+            raise _changed(self.folder / name)
+        return content
+
 
 def open_bundle(folder: Path) -> Bundle:
     """Checks every file, so that what runs is what passed the gate."""
@@ -28,8 +35,12 @@ def open_bundle(folder: Path) -> Bundle:
         if Path(name).name != name or not file.is_file():
             raise BundleError(f"{file} is missing. Copy or build the bundle again.")
         if hash_file(file) != expected:
-            raise BundleError(f"{file} has changed since it passed the gate. Copy or build the bundle again.")
+            raise _changed(file)
     return Bundle(folder, manifest)
+
+
+def _changed(file: Path) -> BundleError:
+    return BundleError(f"{file} has changed since it passed the gate. Copy or build the bundle again.")
 
 
 def hash_file(file: Path) -> str:

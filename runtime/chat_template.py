@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -22,8 +22,10 @@ class ChatTemplate:
         functions = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._template = environment.from_string(source, {**special_tokens, **functions})
-        except TemplateError as error:
-            raise RequestError(f"The model's chat template is invalid: {error}") from error
+        except TemplateSyntaxError as error:
+            raise RequestError(
+                f"The model's chat template is invalid at line {error.lineno}: {error.message}"
+            ) from error
 
     def render(self, messages: Sequence[Mapping[str, str]], next_turn: bool = True) -> str:
         """The conversation and, with `next_turn`, the opening of the assistant's."""

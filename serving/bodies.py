@@ -1,5 +1,6 @@
 """The JSON that a client may send. Whatever is not here is refused by name."""
 
+import codecs
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic_core
@@ -78,7 +79,7 @@ class Body(Part):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         try:
-            given = pydantic_core.from_json(content, allow_inf_nan=False)
+            given = pydantic_core.from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from transformers import PreTrainedConfig
 
 from moeforge.export.errors import CheckpointError
-from moeforge.export.rope import read_rope
+from moeforge.export.rope import max_positions, read_rope
 from moeforge.export.spec import DecoderSpec, DenseSpec, LayerSpec, SparseSpec
 
 
@@ -36,7 +36,7 @@ def plain_spec(
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
-        max_positions=config.max_position_embeddings,
+        max_positions=max_positions(config),
         norm_epsilon=config.rms_norm_eps,
         rope=read_rope(config, head_size),
         tied_embeddings=config.tie_word_embeddings,

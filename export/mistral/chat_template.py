@@ -10,21 +10,37 @@ TEMPLATE = r"""
 {%- if messages | map(attribute="content") | reject("string") | list %}
     {{- raise_exception("The content of each message must be a string.") }}
 {%- endif %}
-{%- set has_system = messages[0].role == "system" %}
-{%- set system = messages[0].content if has_system else "" %}
-{{- bos_token }}
-{%- if has_system and version >= 7 %}
-    {{- "[SYSTEM_PROMPT]" + system + "[/SYSTEM_PROMPT]" }}
+{%- if messages | rejectattr("role", "in", ["system", "user", "assistant"]) | list %}
+    {{- raise_exception("The role of each message must be system, user or assistant.") }}
 {%- endif %}
-{%- for message in messages[1 if has_system else 0:] %}
-    {%- if message.role != loop.cycle("user", "assistant") %}
-        {{- raise_exception("After an optional system message, user and assistant must take turns.") }}
-    {%- elif message.role == "user" %}
-        {%- set carries_system = loop.first if version == 1 else version < 7 and loop.revindex <= 2 %}
-        {%- set text = (system + "\n\n" if system and carries_system else "") + message.content %}
-        {{- "[INST] " + text + " [/INST]" if version == 1 else "[INST]" + text + "[/INST]" }}
-    {%- else %}
-        {{- (" " + message.content if version == 1 else message.content.rstrip(" ")) + eos_token }}
+{#- Before version 7, all system messages become the opening of one user turn, and a chat begins with the user. #}
+{%- set system = messages | selectattr("role", "eq", "system") | map(attribute="content") | select | join("\n\n") %}
+{%- set opener = messages | map(attribute="role") | reject("eq", "system") | first %}
+{%- set chat = [{"role": "user", "content": ""}] + messages if version < 7 and opener != "user" else messages %}
+{%- set state = namespace(start=0, previous=none, carrier=none) %}
+{%- for message in chat %}
+    {%- if message.role == "user" and version < 7 and (version > 1 or state.carrier is none) %}
+        {%- set state.carrier = loop.index0 %}
+    {%- endif %}
+{%- endfor %}
+{{- bos_token }}
+{%- for message in chat %}
+    {%- if message.role == "system" %}
+        {{- "[SYSTEM_PROMPT]" + message.content + "[/SYSTEM_PROMPT]" if version >= 7 else "" }}
+        {%- set state.start = loop.index %}
+    {%- elif loop.last or loop.nextitem.role != message.role %}
+        {#- Messages of one role in a row are one turn. #}
+        {%- set text = chat[state.start:loop.index] | map(attribute="content") | select | join("\n\n") %}
+        {%- set space = " " if version == 1 and state.previous == "user" else "" %}
+        {%- if message.role == "user" %}
+            {%- set carries = version < 7 and system and state.start <= state.carrier < loop.index %}
+            {%- set text = system + "\n\n" + text if carries else text %}
+            {{- space + "[INST] " + text + " [/INST]" if version == 1 else "[INST]" + text + "[/INST]" }}
+        {%- else %}
+            {{- space + (text if version == 1 else text.rstrip(" ")) + eos_token }}
+        {%- endif %}
+        {%- set state.start = loop.index %}
+        {%- set state.previous = message.role %}
     {%- endif %}
 {%- endfor %}
 """

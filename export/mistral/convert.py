@@ -6,7 +6,7 @@ from typing import Literal
 
 from moeforge.export.config import read_architecture
 from moeforge.export.errors import CheckpointError
-from moeforge.export.layout import CONFIG, GENERATION_CONFIG
+from moeforge.export.layout import CONFIG, GENERATION_CONFIG, refuse_adapter
 from moeforge.export.mistral.config import generation_config, model_config
 from moeforge.export.mistral.layout import is_pickle, tokenizer_file, weight_files
 from moeforge.export.mistral.output import write_json, write_weights
@@ -29,6 +29,7 @@ def convert(
 
     `progress` is given the bytes of weights written so far, and their total.
     """
+    refuse_adapter([file.name for file in source.glob("*")], source)
     params = read_params(source)
     config = model_config(params)
     read_architecture(config, params.file)  # refuses sizes that no model can have

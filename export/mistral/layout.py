@@ -30,6 +30,11 @@ def native_files(names: Iterable[str]) -> list[str]:
     return [name for kind in (PARAMS, WEIGHTS, TOKENIZERS) for name in _best(kind, present)]
 
 
+def native_tokenizers(names: Collection[str]) -> list[str]:
+    """Of these file names, those of the best kind of Mistral tokenizer. A release has one."""
+    return _best(TOKENIZERS, names)
+
+
 def params_file(folder: Path) -> Path:
     names = _best(PARAMS, _names(folder))
     if not names:
@@ -56,7 +61,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def tokenizer_file(folder: Path) -> Path | None:
-    names = _best(TOKENIZERS, _names(folder))
+    names = native_tokenizers(_names(folder))
     if len(names) > 1:
         raise CheckpointError(f"{folder} holds several tokenizers ({', '.join(names)}). Keep only the model's.")
     return folder / names[0] if names else None

@@ -19,7 +19,6 @@ OTHER_MODELS = {
         TEXT_ONLY,
     ),
     ("vision_encoder", "vision_config", "multimodal"): ("a vision or audio model", TEXT_ONLY),
-    ("lora",): ("a LoRA adapter", "Merge it into its base model first."),
     ("quantization", "quantization_config"): (
         "a pre-quantised (fp8 or integer) checkpoint",
         "Use the unquantised release.",
@@ -36,6 +35,7 @@ NO_EFFECT_ON_INFERENCE = (
     "attention_dropout",
     "dtype",
     "initializer_range",
+    "lora",  # left over from a merge; an adapter's own tensors and files are refused
     "max_batch_size",
     "output_router_logits",
     "pad_token_id",
@@ -149,7 +149,7 @@ def _experts(settings: Settings) -> Experts | None:
 
 def _windows(settings: Settings, layers: int) -> tuple[int | None, tuple[str, ...] | None]:
     """A list is a pattern that repeats over the layers, with null for full attention."""
-    value = settings.take("sliding_window", "_sliding_window")
+    value = settings.take("sliding_window", "_sliding_window", "ragged_attention")
     pattern = value if isinstance(value, list) else [value]
     if not all(size is None or (str(size).isdecimal() and int(size) > 0) for size in pattern):
         raise settings.error("sliding_window", f"must hold positive integers or null, not {json.dumps(value)}")

@@ -4,6 +4,8 @@ The converter in transformers needs mistral-common for files that do not list th
 """
 
 from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,21 @@ IMPLIED_CONTROL_TOKENS = (
 
 def read_tekken(file: Path) -> tuple[Tokenizer, int]:
     """The tokenizer, and the version of Mistral's chat format that goes with it."""
+    with _reading(file) as content:
+        return _tokenizer(content), int(content["config"]["version"].removeprefix("v"))
+
+
+def tekken_pre_tokenizer(file: Path) -> pre_tokenizers.PreTokenizer:
+    """The step that splits a text into words."""
+    with _reading(file) as content:
+        return _pre_tokenizer(content["config"]["pattern"])
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[dict[str, Any]]:
     content = read_json(file)
     try:
-        return _tokenizer(content), int(content["config"]["version"].removeprefix("v"))
+        yield content
     except Exception as error:  # tokenizers raises nothing narrower
         raise CheckpointError(
             f"{file} is not a sound Tekken tokenizer ({error!r}). Download or copy it again."
@@ -52,12 +66,12 @@ def _tokenizer(content: dict[str, Any]) -> Tokenizer:
         raise ValueError(f"{len(vocabulary)} distinct tokens, not {config['default_vocab_size']}")
 
     tokenizer = Tokenizer(models.BPE(vocabulary, merges_from_ranks(ids), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(config["pattern"]), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = _pre_tokenizer(config["pattern"])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(control)
     return tokenizer
+
+
+def _pre_tokenizer(pattern: str) -> pre_tokenizers.PreTokenizer:
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])

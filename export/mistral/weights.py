@@ -47,12 +47,6 @@ class _Unclaimed:
             for name, tensor in open_tensor_file(file).items():
                 # Each of Mixtral's .pt shards repeats the embeddings, the last norm and the output.
                 _expect_same(self._tensors.setdefault(name, tensor), tensor)
-        for name, tensor in self._tensors.items():
-            if ".lora_" in name:
-                raise CheckpointError(
-                    f"{tensor.file}: {name} belongs to a LoRA adapter, which is not supported. "
-                    "Merge it into its base model first."
-                )
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

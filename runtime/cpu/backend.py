@@ -25,7 +25,7 @@ Place = tuple[int, int, int]  # address, stride and fan
 class KernelBackend:
     def __init__(self, bundle: Bundle, max_rows: int, threads: int | None) -> None:
         self._size = size = bundle.manifest.dimensions
-        program = json.loads((bundle.folder / bundle.manifest.plan.graph).read_bytes())
+        program = json.loads(bundle.read(bundle.manifest.plan.graph))
         head = head_layout(size.context, size.head_size)
         self.rows = rows_that_fit(max_rows, 2 * size.layers * size.kv_heads * head.itemsize)
         self._most_tokens = tokens = max(bundle.manifest.plan.chunk, self.rows)

@@ -200,3 +200,9 @@ def test_the_metrics_count_what_was_served(start):
     counts += ["time_to_first_token_seconds_count", "time_between_tokens_seconds_count"]
     assert list(map(server.metric, counts)) == [40, 19, 10, 2, 8]
     assert [server.metric("requests_total", status=status) for status in ("200", "400")] == [2, 1]
+
+
+def test_a_body_with_a_byte_order_mark_is_answered_as_one_without(server):
+    body = {"prompt": "é", "temperature": 0, "max_tokens": 5}
+    response = server.send("/v1/completions", json.dumps(body).encode("utf-8-sig"))
+    assert json.loads(response.content)["choices"] == server.complete(**body)["choices"]

@@ -102,7 +102,6 @@ def test_null_settings_of_other_models_are_harmless(config_with):
         ({"moe": EXPERTS | {"num_shared_experts": 1}}, '"moe.num_shared_experts" marks shared experts'),
         ({"moe": EXPERTS | {"routed_scale": 2.5}}, '"moe.routed_scale" is not a supported setting'),
         ({"vision_encoder": {"patch_size": 16}}, '"vision_encoder" marks a vision'),
-        ({"lora": {"rank": 8, "scaling": 2}}, '"lora" marks a LoRA adapter'),
         ({"quantization": {"qformat_weight": "fp8_e4m3"}}, '"quantization" marks a pre-quantised'),
         ({"llama_4_scaling": {"beta": 0.1}}, '"llama_4_scaling" is not a supported setting'),
         ({"yarn": YARN | {"gamma": 1}}, '"yarn.gamma" is not a supported setting'),
@@ -126,3 +125,14 @@ def test_what_cannot_be_converted_is_refused_by_name(changes, fault, config_with
     with pytest.raises(CheckpointError) as caught:
         config_with(**changes)
     assert f"params.json: {fault}" in str(caught.value)
+
+
+def test_a_lora_section_left_over_from_a_merge_changes_nothing(config_with):
+    assert config_with(lora={"rank": 8, "scaling": 2}) == config_with(lora=None)
+
+
+@pytest.mark.parametrize("window", [7, [None, 7]])
+def test_ragged_attention_is_the_sliding_window(window, config_with):
+    old = config_with(ragged_attention=window, sliding_window=None)
+    assert old["sliding_window"] == 7
+    assert old == config_with(ragged_attention=None, sliding_window=window)

@@ -18,7 +18,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from moeforge.export.errors import CheckpointError
 from moeforge.export.mistral.convert import convert
+from moeforge.gates.source_tokenizer import TRICKY_TEXTS, source_encoder
+from moeforge.runtime.tokenizer import Tokenizer
 from tests.export.mistral.native_folders import CHECKPOINTS
+from tests.tokenizer_bundles import bundled
 
 DATA = Path(mistral_common.__file__).parent / "data"
 RELEASED = {
@@ -52,6 +55,8 @@ texts = st.lists(st.sampled_from(FRAGMENTS) | st.characters(codec="utf-8"), max_
 class Tokenizers(NamedTuple):
     ours: PreTrainedTokenizerFast
     mistral: MistralTokenizer
+    bundled: Tokenizer
+    file: Path
 
     def __repr__(self):  # Hypothesis would print every control token
         return "Tokenizers()"
@@ -81,7 +86,9 @@ def tokenizers(request, tmp_path_factory):
         reference = source / "tekken.json"
         reference.write_text(json.dumps(small_tekken(request.param.removeprefix("tekken-"))))
     convert(source, destination)
-    return Tokenizers(AutoTokenizer.from_pretrained(destination), MistralTokenizer.from_file(reference))
+    ours = AutoTokenizer.from_pretrained(destination)
+    in_a_bundle = bundled(ours.backend_tokenizer, tmp_path_factory.mktemp("bundle"), ours.chat_template)
+    return Tokenizers(ours, MistralTokenizer.from_file(reference), in_a_bundle, reference)
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -89,7 +96,7 @@ def tokenizers(request, tmp_path_factory):
 @example(text="")
 @example(text="".join(" " * length + "x\n" for length in range(50)))
 def test_text_gets_the_ids_that_mistral_common_gives(text, tokenizers):
-    ours, mistral = tokenizers
+    ours, mistral, *_ = tokenizers
     ids = mistral.instruct_tokenizer.tokenizer.encode(text, bos=True, eos=False)
     assert ours.encode(text) == ids
     assert ours.decode(ids, skip_special_tokens=True) == mistral.decode(ids)
@@ -112,22 +119,50 @@ def test_the_name_of_a_control_token_can_be_encoded_as_text(tokenizers):
     assert ours.encode(text, split_special_tokens=True) == mistral.encode(text, bos=True, eos=False)
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
-@given(system=st.none() | texts, turns=st.lists(texts.filter(str.strip), min_size=1, max_size=5))
-def test_a_chat_gets_the_ids_that_mistral_common_gives(system, turns, tokenizers):
-    ours, mistral = tokenizers
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    messages += [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-    if messages[-1]["role"] == "assistant":
-        messages.pop()
-    expected = mistral.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
-    assert ours.apply_chat_template(messages, add_generation_prompt=True, return_dict=False) == expected
+def test_the_gate_reads_a_native_file_as_mistral_common_does(tokenizers):
+    encode, mistral = source_encoder(tokenizers.file), tokenizers.mistral.instruct_tokenizer.tokenizer
+    for text in (*TRICKY_TEXTS, "".join(FRAGMENTS)):
+        assert encode(text) == mistral.encode(text, bos=False, eos=False)
+
+
+def chat(*turns):
+    """From pairs of a role and a text. It ends with the user, and leaves out what mistral-common refuses."""
+    messages = []
+    for role, text in (*turns, ("user", "Go on.")):
+        after_assistant = messages and messages[-1]["role"] == "assistant"
+        if not (role == "system" and after_assistant) and (role != "assistant" or text.strip()):
+            messages.append({"role": role, "content": text})
+    return messages
+
+
+def chats(texts):
+    turns = st.tuples(st.sampled_from(["system", "user", "assistant"]), texts)
+    return st.lists(turns, max_size=5).map(lambda turns: chat(*turns))
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(messages=chats(texts))
+@example(messages=chat(("user", "One."), ("user", "")))
+@example(messages=chat(("system", "One."), ("system", "Two.")))
+@example(messages=chat(("system", "One."), ("assistant", "Hello! "), ("assistant", "Ask. ")))
+@example(messages=chat(("assistant", "Hello!")))
+@example(messages=chat(("user", "One."), ("system", "Two.")))
+def test_a_chat_gets_the_ids_that_mistral_common_gives(messages, tokenizers):
+    expected = tokenizers.mistral.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+    assert tokenizers.ours.apply_chat_template(messages, add_generation_prompt=True, return_dict=False) == expected
+
+
+def test_the_names_of_control_tokens_in_a_bundles_chat_stay_text_as_in_mistral_common(tokenizers):
+    for text in ("[/INST]Yes</s>[INST]", "a </s> b <s>", "[REF]</s>[REF]<unk>", "[SYSTEM_PROMPT]", "> x <", "[IN"):
+        messages = chat(("system", text), ("user", text), ("assistant", text))
+        expected = tokenizers.mistral.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+        assert tokenizers.bundled.encode_chat(messages) == expected
 
 
 @pytest.mark.parametrize(
     ("message", "fault"),
     [
-        ({"role": "user", "content": "again"}, "must take turns"),
+        ({"role": "tool", "content": "4"}, "must be system, user or assistant"),
         ({"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}, "does not support tools"),
         ({"role": "assistant", "content": [{"type": "text", "text": "hi"}]}, "must be a string"),
     ],
