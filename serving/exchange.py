@@ -25,6 +25,7 @@ class Exchange:
         self._send = send
         self._options = options
         self._begun = False
+        self._dropped = asyncio.get_running_loop().create_future()
         self.headers = self._request.headers
 
     async def body(self) -> bytes:
@@ -43,11 +44,15 @@ class Exchange:
             raise ApiError(408, f"The body did not arrive within {seconds:g} seconds. Send it again.") from None
         return bytes(body)
 
+    def drop(self) -> None:
+        """Makes `while_connected` act as if the client had left."""
+        self._dropped.cancel()
+
     async def while_connected(self, work: Awaitable[None]) -> None:
         """Cancels `work` as soon as the client leaves. The body must have been read."""
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._departure())
         try:
-            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((working, leaving, self._dropped), return_when=asyncio.FIRST_COMPLETED)
             if not working.done():
                 raise ClientDisconnect
             working.result()

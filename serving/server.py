@@ -9,6 +9,7 @@ import uvicorn
 from moeforge.runtime.engine import Engine
 from moeforge.serving.access import is_loopback
 from moeforge.serving.app import create_app
+from moeforge.serving.connection import stall_guarded
 from moeforge.serving.errors import ServeError
 from moeforge.serving.options import KEY_VARIABLE, Options
 
@@ -42,6 +43,8 @@ def bind(host: str, port: int, options: Options) -> socket.socket:
 def create_server(engine: Engine, options: Options, drain_seconds: int) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(engine, options),
+        # A little later than a request gives up on its client, so that the request is counted as dropped.
+        http=stall_guarded(options.client_timeout + 0.5),
         lifespan="on",
         ws="none",
         log_config=None,

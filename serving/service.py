@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 from moeforge.runtime.engine import Engine
 from moeforge.runtime.errors import ContextError, RequestError
 from moeforge.serving.access import check_access
-from moeforge.serving.bodies import MAX_CHOICES, Body
+from moeforge.serving.admission import Admissions
+from moeforge.serving.bodies import Body
 from moeforge.serving.choices import Choice
 from moeforge.serving.errors import ApiError
 from moeforge.serving.exchange import Exchange, to_json
@@ -43,28 +44,15 @@ class Service:
         self.metrics = Metrics()
         self.worker = Worker(engine, self.metrics, options.stream_interval)
         self.text_threads = ThreadPoolExecutor(TEXT_THREADS, "moeforge-text")
-        self._open_sequences = 0
+        self.admissions = Admissions(engine.rows + options.max_queue)
         self.metrics.rows.set(engine.rows)
         self.metrics.rows_in_use.set_function(lambda: engine.rows_in_use)
-        self.metrics.open_sequences.set_function(lambda: self._open_sequences)
+        self.metrics.open_sequences.set_function(lambda: self.admissions.open_sequences)
 
     def expect_model(self, name: str | None) -> None:
         if name not in (None, self.model):
             message = f'This server has one model, "{self.model}". Ask for that one.'
             raise ApiError(404, message, code="model_not_found", param="model")
-
-    @contextlib.contextmanager
-    def admitted(self, sequences: int) -> Iterator[None]:
-        """An idle server takes any request, since one that is larger than the queue would otherwise never get in."""
-        if sequences > MAX_CHOICES:
-            raise ApiError(400, f"The prompts times n make {sequences} choices. Ask for at most {MAX_CHOICES} at once.")
-        if self._open_sequences and self._open_sequences + sequences > self.engine.rows + self.options.max_queue:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
-        self._open_sequences += sequences
-        try:
-            yield
-        finally:
-            self._open_sequences -= sequences
 
 
 @dataclass(frozen=True)
@@ -99,10 +87,11 @@ class Endpoint(Generic[AnyBody]):
         check_access(exchange.headers, service.options)
         body = self.body_type.parse(await exchange.body())
         service.expect_model(body.model)
-        with service.admitted(body.choices):
+        with service.admissions.admitted(body.choices, exchange.drop) as admission:
             choices = await asyncio.wrap_future(service.text_threads.submit(self.plan, body))
             reply = self.reply_type(service.model, body, choices, service.engine.tokenizer)
             job = Job([choice.generation for choice in choices], body.stream, arrived)
+            admission.generations = job.generations
             with service.worker.running(job):
                 await exchange.while_connected((self._stream if body.stream else self._send)(exchange, job, reply))
 

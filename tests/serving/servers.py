@@ -85,15 +85,15 @@ class Valve:
 
 
 @contextlib.contextmanager
-def in_a_thread(folder, **options):
+def in_a_thread(folder, drain_seconds=1, **options):
     bundle, options = open_bundle(folder), Options(**options)
     valve = Valve(load_backend(bundle, bundle.manifest.recipe.max_batch, threads=1))
-    server = create_server(Engine(bundle, valve), options, drain_seconds=1)
+    server = create_server(Engine(bundle, valve), options, drain_seconds)
     with bind("127.0.0.1", 0, options) as listener:
         listener.listen()
-        client = Client(listener.getsockname()[1], options.api_key)
-        client.valve, client.listener = valve, listener
         thread = threading.Thread(target=server.run, args=([listener],))
+        client = Client(listener.getsockname()[1], options.api_key)
+        client.valve, client.listener, client.server, client.thread = valve, listener, server, thread
         thread.start()
         try:
             yield client

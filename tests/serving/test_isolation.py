@@ -1,12 +1,15 @@
 """What happens to a server's other requests when one client or one step misbehaves."""
 
 import contextlib
+import http.client
 import json
 import socket
 
 import numpy as np
+import pytest
 
-from tests.serving.servers import ENDLESS, events, until
+from moeforge.serving import admission
+from tests.serving.servers import ENDLESS, PATIENCE, events, until
 
 
 def test_a_full_queue_gets_a_429_and_those_in_it_are_answered(start):
@@ -60,6 +63,53 @@ def test_a_client_that_stops_sending_or_reading_is_dropped(start):
         with contextlib.closing(server.open("/v1/completions", megabytes | {"stream": stream})):
             until(lambda: server.metric("requests_total", status="499") == dropped)  # noqa: B023
             server.wait_until_idle()
+
+
+def stalled(server, **body):
+    """Asks for over 100 KB, and reads none of it."""
+    server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.sock.connect(("127.0.0.1", server.port))
+    asked = {"prompt": "a" * 300, "echo": True, "logprobs": 20, "max_tokens": 1}
+    connection.request("POST", "/v1/completions", json.dumps(asked | body))
+    return contextlib.closing(connection)
+
+
+# The short answer fits in the HTTP server's own buffer, so its request is over before the stall begins.
+@pytest.mark.parametrize("body", [{}, {"stream": True, "n": 2}, {"prompt": "a" * 60}], ids=["whole", "stream", "short"])
+def test_a_stalled_reader_is_reset_and_does_not_hold_up_a_shutdown(body, start):
+    server = start(client_timeout=0.2, drain_seconds=10 * PATIENCE)
+    with stalled(server, **body) as connection:
+        until(lambda: server.metric("generated_tokens_total"))
+        server.server.should_exit = True
+        server.thread.join(PATIENCE)
+        assert not server.thread.is_alive()
+        with pytest.raises(ConnectionResetError):
+            connection.getresponse().read()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_slow_readers_finished_sequences_leave_room_for_others(stream, start):
+    server = start(max_queue=0)
+    with stalled(server, n=4, stream=stream) as connection:
+        until(lambda: server.metric("generated_tokens_total") == 4)
+        assert server.metric("open_sequences") == 4
+        assert len(server.complete(prompt="a", n=4)["choices"]) == 4
+        assert connection.getresponse().read().count(b'"length"') == 4
+
+
+def test_the_oldest_unread_answer_is_dropped_when_too_many_wait(start, monkeypatch):
+    monkeypatch.setattr(admission, "LEAST_UNREAD", 4)
+    server = start(max_queue=0, client_timeout=10 * PATIENCE)
+    with stalled(server, n=3):
+        until(lambda: server.metric("generated_tokens_total") == 3)
+        with stalled(server, n=2) as newer:
+            until(lambda: server.metric("generated_tokens_total") == 5)
+            server.complete(prompt="a")
+            until(lambda: server.metric("requests_total", status="499") == 1)
+            assert len(json.load(newer.getresponse())["choices"]) == 2
 
 
 def test_a_row_that_overflows_fails_alone(engine, start, monkeypatch):
