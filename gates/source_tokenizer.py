@@ -8,6 +8,8 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
+from moeforge.gates.errors import GateInputError
+
 Encode = Callable[[str], list[int]]
 
 # Beside ordinary prose, these tell apart the ways in which tokenizers split and normalise a text.
@@ -25,14 +27,21 @@ TRICKY_TEXTS = (
 def source_encoder(file: Path) -> Encode:
     """For a tokenizer.json, a Tekken file or a SentencePiece model. It adds no start or end token."""
     if file.suffix != ".json":
-        encode: Encode = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes()).encode
-        return encode
+        return _sentence_piece_encoder(file)
     if file.name.startswith("tekken"):
         return _tekken_encoder(file)
     tokenizer = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _sentence_piece_encoder(file: Path) -> Encode:
+    try:
+        encode: Encode = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes()).encode
+    except RuntimeError as error:  # Llama 3 has a file of tiktoken's under this name
+        raise GateInputError(f"{file} is not a SentencePiece model. Add the model's tokenizer.json.") from error
+    return encode
 
 
 def _tekken_encoder(file: Path) -> Encode:

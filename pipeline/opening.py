@@ -8,6 +8,7 @@ from moeforge.export.json_files import read_json
 from moeforge.export.layout import CONFIG, refuse_adapter
 from moeforge.export.mistral.config import hugging_face_config
 from moeforge.export.mistral.convert import convert
+from moeforge.pipeline.converting import gate_conversion
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.source import Source
 from moeforge.runtime.progress import Progress
@@ -27,10 +28,11 @@ def architecture_of(source: Source) -> Architecture:
 
 
 def open_source(source: Source, scratch: Path, progress: Progress) -> Checkpoint:
-    """A Mistral-native source is converted into `scratch`, which must outlive the checkpoint."""
+    """A Mistral-native source is converted into `scratch` and gated. `scratch` must outlive the checkpoint."""
     architecture_of(source)
     folder = source.fetch(source.needed_files())
     if source.is_native:
         convert(folder, scratch, progress=progress("Converting"))
+        gate_conversion(folder, scratch, progress)
         folder = scratch
     return open_checkpoint(folder)
