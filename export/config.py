@@ -66,6 +66,10 @@ def _parse(settings: Mapping[str, Any]) -> PreTrainedConfig:
         if key not in ("model_type", "auto_map") and not key.endswith(("_implementation", "_implementation_internal"))
     }
     numbers["pad_token_id"] = None  # it matters only in training, and torch refuses one beyond the embeddings
+    if isinstance(scaling := numbers.get("rope_scaling"), dict) and isinstance(numbers.get("rope_parameters"), dict):
+        # As when YaRN is added to a config of transformers 5, which would drop the model's rope_theta for its default.
+        stated = numbers.pop("rope_parameters")
+        numbers["rope_scaling"] = {key: stated[key] for key in stated.keys() - {"rope_type", "type"}} | scaling
     config: PreTrainedConfig = AutoConfig.for_model(model_type, **numbers)
     return config
 

@@ -107,6 +107,14 @@ def test_yarn_extends_the_context_by_its_factor(stated, context, spelling):
     assert read_architecture(settings, "config.json").spec.max_positions == context
 
 
+def test_yarn_added_to_a_config_of_transformers_5_keeps_the_models_rope_theta():
+    old, new = (
+        read_architecture(settings_of("qwen3_moe", rope_scaling=YARN, **rope), "config.json").spec
+        for rope in ({"rope_theta": 1e6}, {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}})
+    )
+    assert new == old
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_number_in_quotes_is_refused_by_its_key(family):
     settings = settings_of(family, rope_theta=1e6, rms_norm_eps=1e-5, head_dim=16)
