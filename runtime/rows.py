@@ -32,6 +32,8 @@ class _Row:
         if not request.shares_prefix or (self.owner and not self.owner.shares_prefix):
             return 0
         shared = min(self.length, common_length(self.owner.tokens if self.owner else self.parked, request.tokens))
+        if not self.sender.may_serve(request.sender):
+            return 0
         if not self.sender.trusts(request.sender):
             shared = max((boundary for boundary in self.boundaries if boundary <= shared), default=0)
         return min(shared, len(request.tokens) - 1)

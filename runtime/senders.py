@@ -18,6 +18,10 @@ class Sender:
     def trusts(self, other: "Sender") -> bool:
         return not self.keys.isdisjoint(other.keys)
 
+    def may_serve(self, other: "Sender") -> bool:
+        """A stranger's chat reuses no raw prompt, which could be planted as a guess and watched in the metrics."""
+        return self.trusts(other) or self.messages_length is not None or other.messages_length is None
+
     def yields_to(self, other: "Sender") -> bool:
         """Whether a request of `other` that continues this one may take its place in the cache.
 

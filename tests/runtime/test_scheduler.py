@@ -219,6 +219,13 @@ def test_a_planted_guess_stays_in_the_cache_just_as_long_whether_it_was_right_or
     assert seen[0] == seen[1]
 
 
+def test_a_chat_reuses_nothing_of_a_raw_prompt_that_a_stranger_planted():
+    scheduler, _ = scheduled(4)
+    reused(scheduler, text(1, 40)[:30], stranger("planter"))
+    assert reused(scheduler, text(1, 40), stranger(messages_length=38)) == 0
+    assert reused(scheduler, [*text(1, 40)[:30], 600, 601], stranger("planter", messages_length=31)) == 30
+
+
 def test_the_chats_of_strangers_keep_one_row_each_and_survive_an_edit_of_the_last_message():
     scheduler, _ = scheduled(4)
     histories = [text(chat, 30) for chat in (1, 2, 3)]
