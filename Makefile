@@ -1,4 +1,4 @@
-# make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder] [CALIBRATION_TEXT=file]
+# make engine [MODEL=granite] [TARGET=cpu | sm86,sm89] [PRECISION=int8] [OUTPUT=folder] [CALIBRATION_TEXT=file] [THREADS=n]
 # make gate   [MODEL=granite] [TEXT=file] [BASELINE=report.json] [BUDGET=file.toml] [REPORT=folder]
 # make test | test-thorough | test-gpu | lint
 # make bench  [MODEL=granite] [PRECISION=int8,int4] [LLAMA_CPP=folder] [TEXT=file] [CALIBRATION_TEXT=file] [CHART=file.svg]
@@ -13,10 +13,10 @@ INSTALLED := .venv/installed
 FOLDERS := engines export gates pipeline runtime serving triton_ops
 
 # Values reach the shell as environment variables, so spaces and quotes in a path stay text.
-export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT LAYERS MINUTES CALIBRATION_TEXT LLAMA_CPP CHART
+export MODEL TARGET PRECISION OUTPUT TEXT BASELINE BUDGET REPORT LAYERS MINUTES CALIBRATION_TEXT LLAMA_CPP CHART THREADS
 CALIBRATION = $${CALIBRATION_TEXT:+--calibration-text "$$CALIBRATION_TEXT"}
 BUILD = $(MOEFORGE) build "$$MODEL" $${TARGET:+--target "$$TARGET"} $${PRECISION:+--precision "$$PRECISION"} \
-	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"} $(CALIBRATION)
+	$${BUDGET:+--budget "$$BUDGET"} $${OUTPUT:+--output "$$OUTPUT"} $${THREADS:+--threads "$$THREADS"} $(CALIBRATION)
 
 ifeq ($(origin PYTHON),file)
 GPU_SETUP := $(INSTALLED)
@@ -40,12 +40,9 @@ GPU_TESTS := tests/triton_ops tests/engines/test_triton_target.py tests/test_gpu
 engine: $(SETUP)
 	@$(BUILD)
 
-# Of one target. Builds first if the bundle is missing or out of date.
+# Gates once: as part of the build if the bundle is missing or out of date, and else by itself.
 gate: $(SETUP)
-	@case "$$TARGET" in *,*) echo "make gate takes one TARGET. Run it once for each." >&2; exit 2;; esac
-	@bundle=$$($(BUILD) --quiet) && \
-	$(MOEFORGE) gate "$$bundle" --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} \
-		$${BASELINE:+--baseline "$$BASELINE"} $${BUDGET:+--budget "$$BUDGET"}
+	@$(BUILD) --report "$${REPORT:-reports}" $${TEXT:+--text "$$TEXT"} $${BASELINE:+--baseline "$$BASELINE"}
 
 # One thread for each worker: two programs that each take every core slow each other tenfold.
 test: $(INSTALLED)

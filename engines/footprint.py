@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from moeforge.engines.cpu.build import CHUNK
 from moeforge.engines.quantize import BLOCK_SIZES, INT8_BLOCK
 from moeforge.engines.targets import EXPERT_BITS
+from moeforge.engines.triton_build import CHUNK as TRITON_CHUNK
 from moeforge.export.decoder import Decoder
 from moeforge.export.spec import DecoderSpec
 
 FLOAT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
-GATE_BYTES = 10**9  # logits and activations
+GATE_BYTES = 10**9  # the libraries, and activations
 GPU_WORKING_BYTES = 5 * 10**8  # engines, buffers and a chunk's activations
 CPU_WORKING_BYTES = 3 * 10**8  # Python, the compiler and a chunk's activations
 SCALE_BYTES = 2
@@ -23,6 +25,7 @@ class Census:
     total: int
     experts: int
     active: int  # read for each token
+    vocabulary: int
     embeddings: int
     largest_layer: int
     cache_per_position: int
@@ -40,6 +43,7 @@ def take_census(spec: DecoderSpec) -> Census:
         total=total,
         experts=experts,
         active=total - experts + chosen - (0 if spec.tied_embeddings else embeddings),
+        vocabulary=spec.vocabulary,
         embeddings=embeddings,
         largest_layer=max(sum(parameter.numel() for parameter in layer.parameters()) for layer in decoder.layers),
         cache_per_position=2 * len(spec.layers) * spec.kv_heads * spec.head_size,
@@ -73,4 +77,10 @@ def building_bytes(census: Census, precision: str, backend: str) -> int:
     reference = 4 * (2 * census.largest_layer + 3 * census.embeddings)  # loading a layer copies it once
     # Quantised weights and float32 experts stay mapped from their file, which the system can drop and read again.
     engine = 5 * (census.total - census.experts) if (backend, precision) == ("cpu", "fp32") else 0  # repacked
-    return GATE_BYTES + max(reference, engine)
+    logits = 2 * 4 * chunk_of(backend) * census.vocabulary  # of one step: in the engine's buffer, and copied out
+    return GATE_BYTES + logits + max(reference, engine)
+
+
+def chunk_of(backend: str) -> int:
+    """The most prompt tokens in one step."""
+    return TRITON_CHUNK if backend == "triton" else CHUNK

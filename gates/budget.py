@@ -14,8 +14,10 @@ class Budget:
     min_top1_agreement: float
     max_perplexity_ratio: float
     set_by_user: bool = False
+    follows_noise: bool = True  # whether mean KL is also bound by what plain rounding costs on the same model and text
 
 
+# Ceilings, whatever the model and the text.
 DEFAULT_BUDGETS = {
     "fp32": Budget(1e-4, 1e-2, 0.99, 1.005),
     "bf16": Budget(0.03, 0.5, 0.90, 1.05),
@@ -46,4 +48,7 @@ def read_budget(file: Path | None, precision: str) -> Budget:
                 raise GateInputError(f"{file}: [{name}] {key} must be a number of 0 or more, not {limit!r}.")
             if key == "min_top1_agreement" and limit > 1:
                 raise GateInputError(f"{file}: [{name}] {key} is a share from 0 to 1, not {limit!r}.")
-    return replace(DEFAULT_BUDGETS[precision], **tables.get(precision, {}), set_by_user=precision in tables)
+    given = tables.get(precision, {})
+    return replace(
+        DEFAULT_BUDGETS[precision], **given, set_by_user=precision in tables, follows_noise="max_mean_kl" not in given
+    )

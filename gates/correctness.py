@@ -1,23 +1,20 @@
-"""Is the engine right? Each bound is a multiple of noise measured on the same model and input.
+"""Are the engine's weights and its choices of experts right?
 
 Comparisons are written so that NaN fails them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from moeforge.export.spec import DecoderSpec, SparseSpec
+from moeforge.gates.arithmetic import LEAST_NOISE
 from moeforge.gates.measure import Measurements
-from moeforge.gates.passages import Passage
 from moeforge.gates.report import Check
 from moeforge.gates.rounded_weights import WeightError
+from moeforge.runtime.backend import Floats
 
-STRETCH = 16  # positions that are averaged together
-STRETCH_LIMIT = 4.0  # times the noise in that stretch
-TOKEN_LIMIT = 8.0  # times the noise at the noisiest token
 FLIP_LIMIT = 4.0  # times the largest noise in that layer's router logits
-LEAST_NOISE = 1e-6
 
 
 def check_weights(errors: Sequence[WeightError]) -> Check:
@@ -37,40 +34,9 @@ def check_weights(errors: Sequence[WeightError]) -> Check:
     )
 
 
-def check_arithmetic(measured: Measurements, passages: Sequence[Passage], spec: DecoderSpec) -> Check:
-    """Follows the residual stream through the layers, and names the first place where it departs."""
-    noise = np.maximum(measured.noise, LEAST_NOISE)
-    typical, noisiest = noise.mean(0), noise.max(0)
-    places, shares = [], []
-    for place, rows in _stretches(passages):
-        error = measured.error[rows]
-        # A few positions may be quiet by chance, so their noise counts as no less than the typical.
-        on_average = error.mean(0) / (STRETCH_LIMIT * np.maximum(noise[rows].mean(0), typical))
-        places.append(place)
-        shares.append(np.maximum(on_average, error.max(0) / (TOKEN_LIMIT * noisiest)))
-    share = np.nan_to_num(np.array(shares), nan=np.inf, posinf=np.inf)  # [stretches, sites], of the limit
-
-    if (share <= 1).all():
-        return Check(
-            "arithmetic",
-            True,
-            f"Every layer stays within the noise of rounding ({share.max():.0%} of the limit).",
-        )
-    site = int((share > 1).any(0).argmax())
-    stretch = int((share[:, site] > 1).argmax())
-    size = (
-        f"by {share[stretch, site]:.3g} times the limit" if np.isfinite(share[stretch, site]) else "to NaN or infinity"
-    )
-    return Check(
-        "arithmetic",
-        False,
-        f"The engine first departs in {_site_name(site, spec)}, {size}, {places[stretch]}.",
-    )
-
-
 def check_routing(measured: Measurements, spec: DecoderSpec) -> Check:
     """A flip between experts that the reference all but ties is noise. Any other is a fault."""
-    limits = FLIP_LIMIT * np.maximum(measured.router_noise.max(0), LEAST_NOISE)
+    limits = flip_limits(measured)
     for layer, margins, limit in zip(sparse_layer_numbers(spec), measured.flip_margin.T, limits, strict=True):
         if not (margins <= limit).all():
             detail = (
@@ -82,25 +48,11 @@ def check_routing(measured: Measurements, spec: DecoderSpec) -> Check:
     return Check("routing", True, f"{flipped:.1%} of the choices of experts differ, all at near-ties.")
 
 
+def flip_limits(measured: Measurements) -> Floats:
+    """For each sparse layer, the largest lead of one expert over another that rounding can overturn."""
+    limits: Floats = FLIP_LIMIT * np.maximum(measured.router_noise.max(0), LEAST_NOISE)
+    return limits
+
+
 def sparse_layer_numbers(spec: DecoderSpec) -> list[int]:
     return [number for number, layer in enumerate(spec.layers) if isinstance(layer.mlp, SparseSpec)]
-
-
-def _stretches(passages: Sequence[Passage]) -> Iterator[tuple[str, slice]]:
-    offset = 0
-    for passage in passages:
-        phases = {"prefill": (0, passage.prefilled), "decode": (passage.prefilled, len(passage.tokens))}
-        for phase, (start, end) in phases.items():
-            for part in np.array_split(np.arange(start, end), max(1, (end - start) // STRETCH)):
-                place = f'in {phase} at positions {part[0]} to {part[-1]} of "{passage.name}"'
-                yield place, slice(offset + part[0], offset + part[-1] + 1)
-        offset += len(passage.tokens)
-
-
-def _site_name(site: int, spec: DecoderSpec) -> str:
-    layer, is_mlp = divmod(site, 2)
-    if layer == len(spec.layers):
-        return "the head"
-    if not is_mlp:
-        return f"the attention of layer {layer}" + (" (or the embeddings)" if layer == 0 else "")
-    return f"the {'experts' if isinstance(spec.layers[layer].mlp, SparseSpec) else 'MLP'} of layer {layer}"

@@ -34,13 +34,28 @@ ARITHMETIC: dict[str, tuple[Rounding, Rounding]] = {
 }
 
 
+def _redrawn(rounding: Rounding, draw: int) -> Rounding:
+    random = torch.Generator().manual_seed(draw)
+
+    def rounded(x: Tensor) -> Tensor:
+        signs = torch.randint(2, x.shape[-1:], generator=random).to(x.device) * 2 - 1
+        return x + (rounding(x) - x) * signs
+
+    return rounded
+
+
 class Imitation(TorchFunctionMode):
     """Works on torch's functions, not on modules, so it needs to know nothing of any family."""
 
-    def __init__(self, arithmetic: str, engine_logits: Tensor | None = None) -> None:
-        """The engine's router logits [N, E] pick the experts. The model's own code says how many, and weighs them."""
+    def __init__(self, arithmetic: str, engine_logits: Tensor | None = None, draw: int = 0) -> None:
+        """The engine's router logits [N, E] pick the experts. The model's own code says how many, and weighs them.
+
+        Each `draw` but 0 gives the rounding errors random signs of its own.
+        """
         super().__init__()
-        self._round_input, self._round_output = ARITHMETIC[arithmetic]
+        self._round_input, self._round_output = (
+            _redrawn(rounding, draw) if draw else rounding for rounding in ARITHMETIC[arithmetic]
+        )
         self._engine_logits = engine_logits
         self._product: Tensor | None = None
         self.router_logits: Tensor | None = None

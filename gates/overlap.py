@@ -29,8 +29,12 @@ def first_seen(texts: Iterable[Text], known: Set[int]) -> Text | None:
 
 
 def expect_unseen(texts: Iterable[Text], bundle: Path) -> None:
-    file = bundle / FINGERPRINTS
-    if file.is_file() and (text := first_seen(texts, set(json.loads(file.read_bytes())))):
+    if (file := bundle / FINGERPRINTS).is_file():
+        refuse_seen(texts, set(json.loads(file.read_bytes())))
+
+
+def refuse_seen(texts: Iterable[Text], known: Set[int]) -> None:
+    if known and (text := first_seen(texts, known)):
         raise GateInputError(
             f"{text.name} overlaps the text that this bundle was calibrated on, so the gate would flatter it. "
             "Gate on another text."

@@ -1,57 +1,66 @@
-"""Is the engine good enough? Its distance from the untouched model, against a budget and a baseline."""
+"""Is the engine good enough? Its distance from the untouched model, against a budget."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from moeforge.gates.budget import Budget
-from moeforge.gates.measure import Measurements
-from moeforge.gates.passages import Passage
-from moeforge.gates.report import Check, Quality
+from moeforge.gates.measure import Measurements, Subject
+from moeforge.gates.passages import Passage, scored_positions
+from moeforge.gates.report import Check, Quality, skipped
+from moeforge.gates.statistics import LEAST_POSITIONS, has_risen, mean_interval
 
-BLOCK = 16  # neighbouring positions are not independent, so statistics resample blocks of them
-RESAMPLES = 4000
-SIGNIFICANCE = 0.001
-LEAST_REGRESSION = 1e-6  # in mean KL; two processors' float32 sums differ by less
-
-# A model predicts its text if its loss is under this share of a uniform guess's.
+# A model predicts a text if its loss is under this share of a uniform guess's.
 TRAINED_LOSS_SHARE = 0.75
-LEAST_POSITIONS = 100  # with fewer, a handful of near-ties can break a budget by chance
+# On its own samples, loss says nothing if the engine that drew them is broken. But even after nonsense a trained
+# model's predictions lie this many nats from uniform, and those of random weights do not.
+TRAINED_NATS = 1.5
+
+# How many times the KL of plain rounding an engine may have.
+CALIBRATED_RATIO = 0.9  # 4-bit weights, on a text: calibration must have helped
+INTEGER_RATIO = 1.5  # the CPU kernels, whose rounding the reference imitates closely
+FLOAT_RATIO = 4.0  # kernels in floating point, which also round inside attention and between operators
+LEAST_EXCESS = 1e-6  # in mean KL; two processors' float32 sums differ by less
 
 
 def summarize(measured: Measurements, passages: Sequence[Passage]) -> Quality:
-    kl = measured.kl.astype(np.float64)
+    """Over the scored positions, but for the split between prefill and decode."""
+    scored, every_kl = scored_positions(passages), measured.kl.astype(np.float64)
     decoded = np.concatenate([np.arange(len(passage.tokens)) >= passage.prefilled for passage in passages])
-    predictions = len(kl) - len(passages)
-    blocks = _block_sums(kl)
-    random = np.random.default_rng(0)
-    means = [random.choice(blocks, len(blocks)).sum() / len(kl) for _ in range(RESAMPLES)]
+    kl = every_kl[scored]
     with np.errstate(all="ignore"):  # a faulty engine may give NaN or infinity
         return Quality(
             mean_kl=float(kl.mean()),
-            mean_kl_interval=np.percentile(means, [2.5, 97.5]).tolist(),
+            mean_kl_interval=mean_interval(kl),
             p99_kl=float(np.percentile(kl, 99)),
-            top1_agreement=float((measured.engine_token == measured.source_token).mean()),
-            perplexity_ratio=float(np.exp((measured.engine_loss - measured.source_loss).sum() / predictions)),
-            source_perplexity=float(np.exp(measured.source_loss.sum(dtype=np.float64) / predictions)),
-            prefill_kl=float(kl[~decoded].mean()),
-            decode_kl=float(kl[decoded].mean()),
+            top1_agreement=float((measured.engine_token == measured.source_token)[scored].mean()),
+            perplexity_ratio=float(
+                np.exp((measured.engine_loss - measured.source_loss)[scored].mean(dtype=np.float64))
+            ),
+            source_perplexity=float(np.exp(measured.source_loss[scored].mean(dtype=np.float64))),
+            prefill_kl=float(every_kl[~decoded].mean()),
+            decode_kl=float(every_kl[decoded].mean()),
         )
 
 
-def check_quality(quality: Quality, budget: Budget, vocabulary: int, positions: int) -> Check:
-    if not np.isfinite([quality.mean_kl, quality.perplexity_ratio]).all():
+def allowed_ratio(subject: Subject, passages: Sequence[Passage]) -> float:
+    """Without a text, confident random weights pass for trained ones, and calibration does little for those."""
+    if any(weight.bits == 4 for weight in subject.weights.values()):
+        return INTEGER_RATIO if any(passage.sampled for passage in passages) else CALIBRATED_RATIO
+    return INTEGER_RATIO if subject.arithmetic.startswith("int") else FLOAT_RATIO
+
+
+def check_quality(
+    measured: Measurements, passages: Sequence[Passage], budget: Budget, ratio: float, vocabulary: int
+) -> Check:
+    """`ratio` is the multiple of plain rounding's KL that the engine may have."""
+    quality, scored = summarize(measured, passages), scored_positions(passages)
+    if not np.isfinite([measured.kl.mean(), quality.perplexity_ratio]).all():
         return Check("quality", False, "The logits hold NaN or infinity.")
-    if not budget.set_by_user and positions < LEAST_POSITIONS:
-        return Check("quality", True, f"Measured but not judged: the text has under {LEAST_POSITIONS} tokens.")
-    if not budget.set_by_user and quality.source_perplexity > vocabulary**TRAINED_LOSS_SHARE:
-        # Random weights are far more chaotic than trained ones, and have no quality to lose.
-        detail = (
-            f"Measured but not judged: the source itself cannot predict this input "
-            f"(perplexity {quality.source_perplexity:.0f} with {vocabulary} tokens)."
-        )
-        return Check("quality", True, detail)
+    unfit = _unfit_input(measured, passages, quality, vocabulary)
+    if unfit and not budget.set_by_user:
+        return skipped("quality", unfit)
     limits = {
         f"mean KL {quality.mean_kl:.3g} (at most {budget.max_mean_kl:g})": quality.mean_kl <= budget.max_mean_kl,
         f"99th percentile {quality.p99_kl:.3g} (at most {budget.max_p99_kl:g})": quality.p99_kl <= budget.max_p99_kl,
@@ -62,26 +71,28 @@ def check_quality(quality: Quality, budget: Budget, vocabulary: int, positions: 
             quality.perplexity_ratio <= budget.max_perplexity_ratio
         ),
     }
+    if budget.follows_noise and not unfit:
+        kl, plain_kl = (each[scored].astype(np.float64) for each in (measured.kl, measured.plain_kl))
+        share = kl.mean() / max(plain_kl.mean(), LEAST_EXCESS / ratio)
+        limit = f"KL {share:.3g} times that of plain rounding (at most {ratio:g}, give or take chance)"
+        limits[limit] = not has_risen(kl - ratio * plain_kl, LEAST_EXCESS)
     if over := [limit for limit, met in limits.items() if not met]:
         return Check("quality", False, f"Over budget: {', '.join(over)}.")
     return Check("quality", True, f"Within budget: {', '.join(limits)}.")
 
 
-def check_baseline(kl: ArrayLike, baseline_kl: ArrayLike) -> Check:
-    """A one-sided paired test: if nothing changed, each block's difference is as likely to have either sign."""
-    now, before = np.asarray(kl, np.float64), np.asarray(baseline_kl, np.float64)
-    blocks = _block_sums(now - before)
-    random = np.random.default_rng(0)
-    as_large = sum(blocks @ random.choice([-1, 1], len(blocks)) >= blocks.sum() for _ in range(RESAMPLES))
-    p_value = (as_large + 1) / (RESAMPLES + 1)
-    passed = bool(p_value >= SIGNIFICANCE or now.mean() - before.mean() < LEAST_REGRESSION)
-    finding = "no significant regression" if passed else "a significant regression"
-    return Check(
-        "baseline",
-        passed,
-        f"Mean KL went from {before.mean():.3g} to {now.mean():.3g}: {finding} (p = {p_value:.2g}).",
-    )
-
-
-def _block_sums(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.add.reduceat(values, np.arange(0, len(values), BLOCK))
+def _unfit_input(measured: Measurements, passages: Sequence[Passage], quality: Quality, vocabulary: int) -> str | None:
+    """Why default limits mean nothing here. Random weights, for one, are chaotic and have no quality to lose."""
+    scored = scored_positions(passages)
+    if scored.sum() < LEAST_POSITIONS:
+        return f"the text has under {LEAST_POSITIONS} tokens to score."
+    if quality.source_perplexity <= vocabulary**TRAINED_LOSS_SHARE:
+        return None
+    if not any(passage.sampled for passage in passages):
+        return (
+            f"the source itself cannot predict this input (perplexity {quality.source_perplexity:.0f} "
+            f"with {vocabulary} tokens). Give a --text that it can, or a --budget."
+        )
+    if math.log(vocabulary) - measured.source_entropy[scored].mean() < TRAINED_NATS:
+        return "on its own samples the source's predictions are nearly uniform, as those of random weights are."
+    return None

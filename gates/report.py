@@ -1,7 +1,7 @@
 """A gate's findings, and report.json, which holds all of them."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,17 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Check:
     name: str
-    passed: bool
+    passed: bool  # false only for a failure
     detail: str
+    skipped: bool = False
+
+    @property
+    def result(self) -> str:
+        return "failed" if not self.passed else "skipped" if self.skipped else "passed"
+
+
+def skipped(name: str, reason: str) -> Check:
+    return Check(name, True, f"Not judged: {reason}", skipped=True)
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,12 @@ class Report:
     kl: list[float]  # at each position
     routing: list[LayerRouting]
     worst_tokens: list[WorstToken]
+    # A report from moeforge 0.1 has none of these.
+    source_hash: str | None = None  # of the weights, config and tokenizer that the bundle was built from
+    plain_kl: float | None = None  # the mean KL of the source when it is plainly rounded to the bundle's formats
+    scored_hash: str | None = None  # of the tokens that were scored
+    loss: list[float | None] = field(default_factory=list)  # the engine's at each position; None where not scored
+    samples: list[list[int]] = field(default_factory=list)  # what a model with no tokenizer wrote to be judged on
 
     @property
     def title(self) -> str:
@@ -79,7 +94,19 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return "failed" if not self.passed else "passed" if self.engine_ran else "graph checked, not yet run"
+        if not self.passed:
+            return "failed"
+        if not self.engine_ran:
+            return "graph checked, not yet run"
+        return f"passed, but {' and '.join(self.not_judged)} not judged" if self.not_judged else "passed"
+
+    @property
+    def not_judged(self) -> dict[str, str]:
+        return {check.name: check.detail for check in self.checks if check.skipped}
+
+    @property
+    def scored_positions(self) -> int:
+        return sum(loss is not None for loss in self.loss) or len(self.kl)
 
     @property
     def unreached_experts(self) -> dict[int, list[int]]:
@@ -91,13 +118,15 @@ class Report:
         """For people, by name."""
         quality, (low, high) = self.quality, self.quality.mean_kl_interval
         figures = {
-            "Positions": f"{len(self.kl)} in {len(self.passages)} passages",
+            "Positions": f"{self.scored_positions} scored, of {len(self.kl)} in {len(self.passages)} passages",
             "Mean KL": f"{quality.mean_kl:.3g} (95% interval {low:.3g} to {high:.3g})",
             "Mean KL in prefill, in decode": f"{quality.prefill_kl:.3g}, {quality.decode_kl:.3g}",
             "99th percentile of KL": f"{quality.p99_kl:.3g}",
             "Top-1 agreement": f"{quality.top1_agreement:.1%}",
             "Perplexity ratio": f"{quality.perplexity_ratio:.4f}",
         }
+        if self.plain_kl is not None:
+            figures["Mean KL of plain rounding"] = f"{self.plain_kl:.3g}"
         if self.routing:
             idle, experts = map(len, self.unreached_experts.values()), (len(layer.load) for layer in self.routing)
             figures["Experts never chosen"] = f"{sum(idle)} of {sum(experts)}"
@@ -105,7 +134,13 @@ class Report:
 
     def headline(self) -> dict[str, Any]:
         """What the manifest keeps."""
-        return {"verdict": self.verdict, "positions": len(self.kl), **asdict(self.quality)}
+        return {
+            "verdict": self.verdict,
+            "not_judged": self.not_judged,
+            "positions": self.scored_positions,
+            **asdict(self.quality),
+            "plain_kl": self.plain_kl,
+        }
 
     def as_json(self) -> str:
         derived = {
@@ -113,7 +148,11 @@ class Report:
             "verdict": self.verdict,
             "unreached_experts": self.unreached_experts,
         }
-        content = json.dumps({"format_version": FORMAT_VERSION, **derived, **asdict(self)})
+        findings = asdict(self)
+        for check in findings["checks"]:
+            if not check["skipped"]:
+                del check["skipped"]
+        content = json.dumps({"format_version": FORMAT_VERSION, **derived, **findings})
         # JSON has no NaN or infinity, which a faulty engine can give.
         return json.dumps(json.loads(content, parse_constant=lambda _: None), indent=1) + "\n"
 
@@ -126,7 +165,7 @@ def read_report(file: Path) -> Report:
             lists = {"checks": Check, "passages": Span, "routing": LayerRouting, "worst_tokens": WorstToken}
             content |= {name: [part(**item) for item in content[name]] for name, part in lists.items()}
             content["quality"] = Quality(**content["quality"])
-            return Report(**{field.name: content[field.name] for field in fields(Report)})
+            return Report(**{each.name: content[each.name] for each in fields(Report) if each.name in content})
     except (ValueError, TypeError, KeyError) as error:
         raise GateInputError(
             f"{file} is not a gate report ({error!r}). `moeforge gate --report DIR` writes one."

@@ -17,6 +17,8 @@ ROWS_AT_ONCE = 512
 # the part, the further it may stray by chance.
 STEP_LIMITS = {"matrix": 0.5, "row": 0.7, "block": 1.0}
 
+Parameters = Iterable[tuple[str, nn.Parameter]]
+
 
 @dataclass(frozen=True)
 class WeightError:
@@ -26,13 +28,25 @@ class WeightError:
     part: str
     share_of_limit: float
     relative: float  # of the whole matrix
+    plainly_rounded: bool  # whether the bundle holds exactly what plain rounding gives
 
 
-def adopt_weights(
-    parameters: Iterable[tuple[str, nn.Parameter]], stored: Mapping[str, StoredWeight]
-) -> list[WeightError]:
+def adopt_weights(parameters: Parameters, stored: Mapping[str, StoredWeight]) -> None:
     """Overwrites the matrices among `parameters`, which go by transformers' names less "model."."""
-    errors = []
+    for _, matrix, weight, first_row in _paired(parameters, stored):
+        for rows, rounded in _pieces(matrix, weight, first_row):
+            rows.copy_(rounded)
+
+
+def compare_and_round(parameters: Parameters, stored: Mapping[str, StoredWeight]) -> list[WeightError]:
+    """Compares each matrix with the bundle's, and then rounds it plainly to the format that the bundle has for it."""
+    return [_compare_and_round(*pair) for pair in _paired(parameters, stored)]
+
+
+def _paired(
+    parameters: Parameters, stored: Mapping[str, StoredWeight]
+) -> Iterator[tuple[str, Tensor, StoredWeight, int]]:
+    """Each matrix's name and values, the stored weight that holds it, and its first row there."""
     for packed_name, parts in _by_packed_name(parameters).items():
         weight = stored.get(packed_name)
         matrices = [matrix for name, parameter in parts for matrix in _matrices(name, parameter)]
@@ -43,14 +57,17 @@ def adopt_weights(
             )
         first_row = 0
         for name, matrix in matrices:
-            errors.append(_adopt(name, matrix, weight, first_row))
+            yield name, matrix, weight, first_row
             first_row += len(matrix)
-    return errors
 
 
-def _by_packed_name(
-    parameters: Iterable[tuple[str, nn.Parameter]],
-) -> dict[str, list[tuple[str, nn.Parameter]]]:
+def _pieces(matrix: Tensor, weight: StoredWeight, first_row: int) -> Iterator[tuple[Tensor, Tensor]]:
+    for rows in matrix.split(ROWS_AT_ONCE):
+        yield rows, weight.read(slice(first_row, first_row + len(rows))).to(rows.device)
+        first_row += len(rows)
+
+
+def _by_packed_name(parameters: Parameters) -> dict[str, list[tuple[str, nn.Parameter]]]:
     """A bundle stores q, k and v as one matrix, and gate and up as another. Routers and gates stay exact."""
     groups = defaultdict(list)
     for name, parameter in parameters:
@@ -67,15 +84,14 @@ def _matrices(name: str, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]
         yield from ((f"{name} of expert {expert}", matrix) for expert, matrix in enumerate(parameter.data))
 
 
-def _adopt(name: str, matrix: Tensor, weight: StoredWeight, first_row: int) -> WeightError:
-    errors, steps, size = [], [], float(matrix.norm())
-    for source in matrix.split(ROWS_AT_ONCE):
-        rounded = weight.read(slice(first_row, first_row + len(source))).to(source.device)
+def _compare_and_round(name: str, matrix: Tensor, weight: StoredWeight, first_row: int) -> WeightError:
+    errors, steps, size, plainly_rounded = [], [], float(matrix.norm()), True
+    for source, rounded in _pieces(matrix, weight, first_row):
         blocks = source.unflatten(1, (-1, weight.block))
         errors.append(torch.linalg.vector_norm(rounded.view_as(blocks) - blocks, dim=-1))
         steps.append(_step(blocks.abs().amax(-1), weight))
-        source.copy_(rounded)
-        first_row += len(source)
+        _round_plainly(blocks, weight)
+        plainly_rounded &= source.equal(rounded)
 
     error = torch.cat(errors)  # [rows, blocks]
     in_steps = (error / torch.cat(steps)).square().nan_to_num(nan=torch.inf) / weight.block  # mean squares
@@ -88,7 +104,18 @@ def _adopt(name: str, matrix: Tensor, weight: StoredWeight, first_row: int) -> W
         "row": f"row {int(by_part['row'].argmax())}",
         "block": f"row {row}, block {block}",
     }
-    return WeightError(name, places[part], shares[part], float(error.norm()) / (size or 1))
+    return WeightError(name, places[part], shares[part], float(error.norm()) / (size or 1), plainly_rounded)
+
+
+def _round_plainly(blocks: Tensor, weight: StoredWeight) -> None:
+    """In place, to the nearest value. This is the gate's own code, so that a worse quantiser cannot hide behind it."""
+    if weight.bits is None or weight.scales is None:
+        blocks.copy_(blocks.to(weight.values.dtype))
+        return
+    top, lowest, highest = 2 ** (weight.bits - 1), blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
+    extreme = highest.where(highest > -lowest, lowest)
+    scales = (extreme.abs() / (top - 1) if weight.bits == 8 else extreme / -top).to(weight.scales.dtype).float()
+    blocks.div_(scales.where(scales != 0, 1)).round_().clamp_(-top, top - 1).mul_(scales)
 
 
 def _step(largest: Tensor, weight: StoredWeight) -> Tensor:

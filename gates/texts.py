@@ -15,6 +15,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 class Text:
     name: str
     content: str | list[dict[str, str]]  # plain text, or the messages of a chat
+    prompt: int = 0  # the characters or messages at its start that are given, and not scored
 
     @property
     def plain(self) -> str:
@@ -57,7 +58,15 @@ def _record(line: str, place: str) -> Text:
             return Text(str(record.get("name", place)), text)
         case {"messages": [_, *_] as messages} if all(_is_message(message) for message in messages):
             return Text(str(record.get("name", place)), list(messages))
-    raise GateInputError(f'{place} needs a "text", or "messages" that each have a "role" and a "content".')
+        case {"prompt": str(prompt), "completion": str(completion)}:
+            return Text(str(record.get("name", place)), prompt + completion, len(prompt))
+        case {"prompt": [_, *_] as prompt, "completion": [_, *_] as completion} if all(
+            map(_is_message, (*prompt, *completion))
+        ):
+            return Text(str(record.get("name", place)), [*prompt, *completion], len(prompt))
+    raise GateInputError(
+        f'{place} needs a "text", a "prompt" and a "completion", or "messages" that each have a "role" and a "content".'
+    )
 
 
 def _is_message(message: object) -> bool:

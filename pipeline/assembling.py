@@ -5,14 +5,16 @@ import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from moeforge.engines.builders import compile_for_target, lower_for_target, lowering_key
+from moeforge.engines.equalize import equalize
 from moeforge.engines.job import Job
+from moeforge.engines.targets import EXPERT_BITS
 from moeforge.export.checkpoint import Checkpoint
-from moeforge.gates.gate import Criteria
+from moeforge.gates.equalization import EQUALIZATION, Equalization
 from moeforge.gates.overlap import FINGERPRINTS, fingerprints
 from moeforge.gates.passages import choose_passages
+from moeforge.gates.report import Report
 from moeforge.gates.report_files import write_reports
 from moeforge.gates.texts import Text
 from moeforge.pipeline.calibrating import calibrate
@@ -41,7 +43,7 @@ class Lowered:
     folder: Path
     plan: Plan
     files: dict[str, str]  # name -> hash
-    rehearsal: dict[str, Any] | None = None  # the manifest's record of their gate, once they have passed on the CPU
+    rehearsal: Report | None = None  # of their gate, once they have passed on the CPU
 
 
 def assemble(
@@ -50,9 +52,13 @@ def assemble(
     """Publishes each bundle as soon as it has passed. `texts` are for calibration."""
     expect_room(source, architecture_of(source).spec, commissions)
     first = commissions[0]
-    traced = trace_source(source, first.recipe.max_context, first.workspace.scratch, progress)
+    traced = evened = trace_source(source, first.recipe.max_context, first.workspace.scratch, progress)
+    equalization: Equalization = {}
+    if any(each.recipe.precision in EXPERT_BITS for each in commissions):
+        evened = replace(traced, model=traced.model.clone())
+        equalization = equalize(evened.model, traced.checkpoint.architecture.spec, progress("Evening out columns"))
     if first.recipe.precision == "int4":  # no target's default, so it is every commission's
-        calibrate(traced, first.recipe, texts, first.workspace.scratch, progress)
+        calibrate(evened, equalization, first.recipe, texts, first.workspace.scratch, progress)
 
     lowerings: dict[object, Lowered] = {}
     for commission in commissions:
@@ -63,9 +69,12 @@ def assemble(
         if lowered := lowerings.get(lowering_key(job)):
             _share(lowered.files, lowered.folder, folder)
         else:
-            model = traced.model if commission is commissions[-1] else traced.model.clone()
+            quantized = recipe.precision in EXPERT_BITS
+            if quantized and equalization:
+                (folder / EQUALIZATION).write_text(json.dumps(equalization), "utf-8")
             if texts:
                 (folder / FINGERPRINTS).write_text(json.dumps(fingerprints(texts)), "utf-8")
+            model = (evened if quantized else traced).model.clone()
             lowered = Lowered(folder, lower_for_target(model, job), file_hashes(folder, {}))
         lowerings[lowering_key(job)] = _finish(traced, lowered, commission, job)
 
@@ -77,43 +86,39 @@ def _finish(traced: Traced, lowered: Lowered, commission: Commission, job: Job) 
 
     # Until the gate has passed there is no manifest on disk, so nothing else can load these files.
     bundle, workspace = Bundle(folder, manifest), commission.workspace
-    failed = workspace.output.with_name(f"{workspace.output.name}.failed")
-    engine_runs = runs_here(bundle, building=True)
-    if lowered.rehearsal and not engine_runs:
-        gate = lowered.rehearsal  # it ran these very graphs and weights
+    if lowered.rehearsal and not runs_here(bundle, building=True):  # it ran these very graphs and weights
+        report, sample = replace(lowered.rehearsal, target=commission.recipe.target), None
         _share([EXPECTED], lowered.folder, folder)
     else:
-        gate = _gate(bundle, checkpoint, commission, failed, job.progress)
-    manifest = replace(manifest, files=file_hashes(folder, manifest.files), gate=gate)
+        report, sample = _gate(bundle, checkpoint, commission, job.progress)
+    commission.deliver(report)
+
+    failed = workspace.output.with_name(f"{workspace.output.name}.failed")
+    if not report.passed:
+        write_reports(report, folder, announce=commission.report_folder is None)
+        workspace.publish(failed)
+        raise GateError(report, failed)
+    given = {"budget": asdict(commission.criteria.budget), "files_given": commission.files_given, "sample": sample}
+    manifest = replace(manifest, files=file_hashes(folder, manifest.files), gate=report.headline() | given)
     (folder / MANIFEST).write_text(manifest.as_json(), "utf-8")
     workspace.publish()
     if failed.is_dir() and not foreign_files(failed):
         shutil.rmtree(failed)
-    return replace(lowered, folder=workspace.output, rehearsal=None if engine_runs else gate)
+    return replace(lowered, folder=workspace.output, rehearsal=None if report.engine_ran else report)
 
 
 def _gate(
-    bundle: Bundle, checkpoint: Checkpoint, commission: Commission, failed: Path, progress: Progress
-) -> dict[str, Any]:
-    """Returns the manifest's record of a pass."""
+    bundle: Bundle, checkpoint: Checkpoint, commission: Commission, progress: Progress
+) -> tuple[Report, dict[str, str] | None]:
+    """Also returns a sample of what the engine writes."""
     engine, engine_runs = load_for_gate(bundle, progress, building=True)
     sample = _sample(engine) if engine_runs else None
     if bundle.manifest.plan.gpu:
         progress("Recording outputs for the check at first load")
         passages = choose_passages(engine, checkpoint.architecture.spec, texts=None, brief=True)
         record_expected(engine, passages[0].tokens, bundle.folder)
-
-    source_hash = bundle.manifest.origin.weights_hash
-    report = gate_engine(engine, engine_runs, checkpoint, source_hash, Criteria(commission.budget), progress)
-    if not report.passed:
-        write_reports(report, bundle.folder)
-        commission.workspace.publish(failed)
-        raise GateError(report, failed)
-    return report.headline() | {
-        "budget": asdict(commission.budget),
-        "files_given": commission.files_given,
-        "sample": sample,
-    }
+    source_hash, scratch = bundle.manifest.origin.weights_hash, commission.workspace.root
+    return gate_engine(engine, engine_runs, checkpoint, source_hash, commission.criteria, progress, scratch), sample
 
 
 def _share(names: Iterable[str], source: Path, destination: Path) -> None:

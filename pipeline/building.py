@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypedDict, Unpack
 
 from moeforge.engines.targets import Target, find_targets
-from moeforge.gates.budget import Budget, read_budget
+from moeforge.gates.criteria import read_criteria
+from moeforge.gates.overlap import fingerprints, refuse_seen
+from moeforge.gates.report import Report
 from moeforge.pipeline.calibration_text import digest, read_calibration_text
 from moeforge.pipeline.commission import Commission
-from moeforge.pipeline.errors import PipelineError
+from moeforge.pipeline.errors import GateError, PipelineError
 from moeforge.pipeline.source import Source, find_source, weights_hash
 from moeforge.pipeline.threads import expect_threads, limited_threads
 from moeforge.pipeline.workspace import workspace_for
@@ -32,6 +35,10 @@ class Options(TypedDict, total=False):
     calibration_text: str | os.PathLike[str] | None  # for int4; by default the model writes its own
     experts: str  # "standard", the default, or "plugin"
     budget: str | os.PathLike[str] | None
+    text: str | os.PathLike[str] | None  # for the gate; default: the built-in probe
+    baseline: str | os.PathLike[str] | None  # an earlier report.json
+    report: str | os.PathLike[str] | None  # a folder for the gate's reports
+    on_report: Callable[[Report], object] | None
     threads: int | None  # default: one for each core
     progress: Progress
 
@@ -39,7 +46,8 @@ class Options(TypedDict, total=False):
 def build(model: str | os.PathLike[str], *, target: str = "auto", **options: Unpack[Options]) -> Path:
     """Returns the bundle's folder: `output`, or bundles/MODEL-TARGET-PRECISION.
 
-    Does nothing if that bundle is up to date. Raises GateError, and publishes nothing, if the gate fails.
+    Raises GateError, and publishes nothing, if the gate fails. A bundle that is up to date is not built again,
+    and is gated again only for a `text`, `baseline` or `report`.
     """
     if "," in target:
         raise PipelineError(f'`build` makes one bundle. Give "{target}" to `build_all`.')
@@ -57,10 +65,17 @@ def build_all(
     calibration_text: str | os.PathLike[str] | None = None,
     experts: str = "standard",
     budget: str | os.PathLike[str] | None = None,
+    text: str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    on_report: Callable[[Report], object] | None = None,
     threads: int | None = None,
     progress: Progress = no_progress,
 ) -> list[Path]:
-    """A bundle for each target in a list with commas, from one trace. For a list, `output` is their parent folder."""
+    """A bundle for each target in a list with commas, from one trace.
+
+    For a list, `output` and `report` each hold a folder for every bundle.
+    """
     texts = read_calibration_text(Path(calibration_text)) if calibration_text else None
     recipes = {
         chosen: Recipe(
@@ -75,9 +90,11 @@ def build_all(
     if not 1 <= max_batch <= MAX_BATCH:
         raise PipelineError(f"--max-batch must be from 1 to {MAX_BATCH}, not {max_batch}.")
     expect_threads(threads)
-    files = {"--calibration-text": calibration_text, "--budget": budget}
+    files = {"--calibration-text": calibration_text, "--budget": budget, "--text": text}
     files_given = {option: str(Path(file).absolute()) for option, file in files.items() if file}
-    budgets = {each: read_budget(Path(budget) if budget else None, recipes[each].precision) for each in recipes}
+    criteria = {each: read_criteria(recipe.precision, budget, text, baseline) for each, recipe in recipes.items()}
+    for each in criteria.values():  # before the work, and not only at the gate
+        refuse_seen(each.texts or (), set(fingerprints(texts or ())))
     source = find_source(model)
     folders = {
         chosen: Path(output)
@@ -85,20 +102,40 @@ def build_all(
         else Path(output or "bundles", f"{source.name}-{recipe.target}-{recipe.precision}")
         for chosen, recipe in recipes.items()
     }
+    reports = {
+        chosen: Path(report, folder.name if "," in target else "") for chosen, folder in folders.items() if report
+    }
+    for folder in reports.values():
+        if any(folder.resolve().is_relative_to(bundle.resolve()) for bundle in folders.values()):
+            raise PipelineError(
+                f"--report {folder} lies inside the bundle, which a build replaces. Name another folder."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
 
     with contextlib.ExitStack() as stack:
         # Locked in one order, so that two runs never wait for each other.
         workspaces = {folder: stack.enter_context(workspace_for(folder)) for folder in sorted(folders.values())}
-        commissions = [
-            Commission(chosen, recipes[chosen], budgets[chosen], workspaces[folder], files_given)
-            for chosen, folder in folders.items()
-            if not _is_up_to_date(folder, source, recipes[chosen], budgets[chosen], progress)
-        ]
-        if commissions:
+        stale = []
+        for chosen, folder in folders.items():
+            commission = Commission(
+                chosen,
+                recipes[chosen],
+                criteria[chosen],
+                workspaces[folder],
+                files_given,
+                reports.get(chosen),
+                on_report,
+            )
+            if not _is_up_to_date(folder, source, commission, progress):
+                stale.append(commission)
+            elif text or baseline or report:
+                with limited_threads(threads):
+                    _gate_again(source, commission, progress)
+        if stale:
             from moeforge.pipeline.assembling import assemble
 
-            stack.enter_context(limited_threads(threads))
-            assemble(source, commissions, texts, progress)
+            with limited_threads(threads):
+                assemble(source, stale, texts, progress)
     return list(folders.values())
 
 
@@ -107,7 +144,17 @@ def _versions(target: Target) -> dict[str, str]:
     return {name: installed(name) for name in ("moeforge", *target.libraries)}
 
 
-def _is_up_to_date(folder: Path, source: Source, recipe: Recipe, budget: Budget, progress: Progress) -> bool:
+def _gate_again(source: Source, commission: Commission, progress: Progress) -> None:
+    from moeforge.pipeline.gating import gate_bundle
+
+    report = gate_bundle(open_bundle(commission.workspace.output), source, commission.criteria, progress, building=True)
+    commission.deliver(report)
+    if not report.passed:
+        raise GateError(report, None)
+
+
+def _is_up_to_date(folder: Path, source: Source, commission: Commission, progress: Progress) -> bool:
+    recipe, budget = commission.recipe, commission.criteria.budget
     try:
         manifest = read_manifest(folder)
         origin = manifest.origin

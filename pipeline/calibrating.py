@@ -3,7 +3,8 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,9 @@ from moeforge.engines.calibration import MATRICES, Traffic, round_experts, round
 from moeforge.engines.graph_edits import SENSITIVE, Calibrated, inputs, lazy_weight, nodes
 from moeforge.engines.quantize import block_size
 from moeforge.gates.correctness import sparse_layer_numbers
+from moeforge.gates.equalization import Equalization, rescale
 from moeforge.gates.reference import Reference
+from moeforge.gates.rounded_weights import Parameters
 from moeforge.gates.texts import Text
 from moeforge.pipeline.calibration_passages import LONGEST, calibration_passages
 from moeforge.pipeline.traced import Traced
@@ -28,19 +31,28 @@ CACHED_EXPERTS = "int4"  # in the cache folder
 SENSITIVE_LAYERS = "sensitive.json"
 
 
-def calibrate(traced: Traced, recipe: Recipe, texts: Sequence[Text] | None, scratch: Path, progress: Progress) -> None:
+def calibrate(
+    traced: Traced,
+    equalization: Equalization,
+    recipe: Recipe,
+    texts: Sequence[Text] | None,
+    scratch: Path,
+    progress: Progress,
+) -> None:
+    """`equalization` has been applied to the traced model already."""
     spec = traced.checkpoint.architecture.spec
     block = block_size(spec.hidden, *(mlp.width for mlp in spec.sparse_layers))
     if block is None or not spec.sparse_layers:
         return
     longest = min(traced.dimensions.context, LONGEST)
-    key = [traced.origin.weights_hash, recipe.calibration, longest, installed("moeforge")]
+    key = [traced.origin.weights_hash, recipe.calibration, longest, installed("moeforge"), *equalization.items()]
     folder = _folder(key, scratch)
     files = {layer: folder / f"layer-{layer}.safetensors" for layer in sparse_layer_numbers(spec)}
     with FileLock(folder / "lock"):
         if not all(file.exists() for file in (*files.values(), folder / SENSITIVE_LAYERS)):
             reference = Reference(traced.checkpoint, calibration_passages(traced, recipe, texts, scratch, progress))
-            sensitive = _round_layers(reference, files, block, progress("Rounding the experts"))
+            even_out = partial(rescale, equalization=equalization, head_size=spec.head_size)
+            sensitive = _round_layers(reference, even_out, files, block, progress("Rounding the experts"))
             _write(folder / SENSITIVE_LAYERS, json.dumps(sensitive).encode())
 
     sensitive = json.loads((folder / SENSITIVE_LAYERS).read_bytes())
@@ -62,12 +74,19 @@ def _folder(key: object, scratch: Path) -> Path:
 
 
 @torch.no_grad()
-def _round_layers(reference: Reference, files: Mapping[int, Path], block: int, advance: Advance) -> list[int]:
+def _round_layers(
+    reference: Reference,
+    even_out: Callable[[Parameters], None],
+    files: Mapping[int, Path],
+    block: int,
+    advance: Advance,
+) -> list[int]:
     """Writes those of the files that an earlier run has not. Returns the layers that should keep 8 bits."""
     residual = reference.embed()
     routed: list[torch.Tensor] = []
     changes = {}
     for number, (layer, run) in enumerate(reference.layers()):
+        even_out(layer.named_parameters(f"layers.{number}"))
         experts = next((module for name, module in layer.named_modules() if name.endswith(".experts")), None)
         if experts:
             experts.register_forward_pre_hook(lambda _, given: routed.extend(given))

@@ -25,13 +25,20 @@ BundleFolder = Annotated[Path, Argument(help="A folder that `moeforge build` mad
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one for each core")]
 BudgetFile = Annotated[Path | None, Option(help="A TOML file of the quality that each precision may cost.")]
+GateText = Annotated[Path | None, Option(help="Plain text or JSON Lines to gate on.", show_default="a built-in probe")]
+Baseline = Annotated[Path | None, Option(help="Fail on a regression from this report.json.")]
+ReportFolder = Annotated[Path | None, Option(help="A folder for the gate's JSON, JUnit, Markdown and HTML reports.")]
 
 
 @app.command()
 def build(
     model: Model,
     output: Annotated[
-        Path | None, Option(help="With several targets, their parent.", show_default="bundles/MODEL-TARGET-PRECISION")
+        Path | None,
+        Option(
+            help="The bundle's folder. With several targets, the folder that holds one bundle for each.",
+            show_default="bundles/MODEL-TARGET-PRECISION",
+        ),
     ] = None,
     target: Annotated[str, Option(help="cpu, cuda, triton, a GPU such as sm89 or rtx4090, or a list: a,b.")] = "auto",
     precision: Annotated[str | None, Option(help="fp32, bf16, fp16, int8 or int4.", show_default="by target")] = None,
@@ -44,12 +51,17 @@ def build(
         Literal["standard", "plugin"], Option(help="plugin: our sparse kernels inside mainline TensorRT.")
     ] = "standard",
     budget: BudgetFile = None,
+    text: GateText = None,
+    baseline: Baseline = None,
+    report: ReportFolder = None,
     threads: Threads = None,
     quiet: Annotated[bool, Option("--quiet", help="Print only the bundle's folder.")] = False,
 ) -> None:
     """Build a bundle, and publish it if it passes the gate."""
+    from moeforge.gates.report import Report
     from moeforge.pipeline import building, inspecting, summaries, terminal
 
+    reports: list[Report] = []
     with terminal.progress_bars() as progress:
         folders = building.build_all(
             model,
@@ -61,13 +73,19 @@ def build(
             calibration_text=calibration_text,
             experts=experts,
             budget=budget,
+            text=text,
+            baseline=baseline,
+            report=report,
+            on_report=reports.append,
             threads=threads,
             progress=progress,
         )
     if quiet:
         print(*folders, sep="\n")
     else:
-        print(*(summaries.bundle_summary(inspecting.describe_bundle(folder)) for folder in folders), sep="\n\n")
+        gates = map(summaries.gate_summary, reports if text or baseline or report else ())
+        bundles = (summaries.bundle_summary(inspecting.describe_bundle(folder)) for folder in folders)
+        print(*bundles, *gates, sep="\n\n")
 
 
 @app.command()
@@ -143,10 +161,10 @@ def serve(
 def gate(
     bundle: BundleFolder,
     reference: Annotated[str | None, Option(metavar="MODEL", show_default="the bundle's source")] = None,
-    text: Annotated[Path | None, Option(help="Plain text or JSON Lines.", show_default="a built-in probe")] = None,
-    baseline: Annotated[Path | None, Option(help="Fail on a regression from this report.json.")] = None,
+    text: GateText = None,
+    baseline: Baseline = None,
     budget: BudgetFile = None,
-    report: Annotated[Path | None, Option(help="A folder for JSON, JUnit, Markdown and HTML reports.")] = None,
+    report: ReportFolder = None,
     threads: Threads = None,
 ) -> None:
     """Check a bundle against PyTorch."""

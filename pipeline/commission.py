@@ -1,9 +1,13 @@
 """One bundle that a build has to make."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from moeforge.engines.targets import Target
-from moeforge.gates.budget import Budget
+from moeforge.gates.criteria import Criteria
+from moeforge.gates.report import Report
+from moeforge.gates.report_files import write_reports
 from moeforge.pipeline.workspace import Workspace
 from moeforge.runtime.manifest import Recipe
 
@@ -12,6 +16,15 @@ from moeforge.runtime.manifest import Recipe
 class Commission:
     target: Target
     recipe: Recipe
-    budget: Budget
+    criteria: Criteria
     workspace: Workspace
     files_given: dict[str, str]  # by option, for the command that builds the bundle again
+    report_folder: Path | None
+    on_report: Callable[[Report], object] | None
+
+    def deliver(self, report: Report) -> None:
+        """Hands the gate's report over, whether or not it passed."""
+        if self.report_folder:
+            write_reports(report, self.report_folder)
+        if self.on_report:
+            self.on_report(report)

@@ -18,9 +18,14 @@ class PipelineError(ValueError):
 class GateError(FailedGateError):
     """A build failed its gate, and published nothing."""
 
-    def __init__(self, report: Report, kept: Path) -> None:
+    def __init__(self, report: Report, kept: Path | None) -> None:
+        """`kept` is None if the bundle was up to date, and so has only been gated."""
         failures = "".join(f"\n  {check.name}: {check.detail}" for check in report.checks if not check.passed)
-        super().__init__(f"The gate failed, so nothing was published.{failures}\nThe files and a report are in {kept}")
+        super().__init__(
+            f"The gate failed, so nothing was published.{failures}\nThe files and a report are in {kept}"
+            if kept
+            else f"The bundle was up to date and is left as it was, but it fails this gate.{failures}"
+        )
         self.report = report
         self.kept = kept
 

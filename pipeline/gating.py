@@ -1,5 +1,6 @@
 """`gate`: holds a bundle against a reference."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -8,12 +9,12 @@ import torch
 
 from moeforge.engines.unpack import stored_weights
 from moeforge.export.checkpoint import Checkpoint
-from moeforge.gates.budget import read_budget
-from moeforge.gates.gate import ROWS, Criteria, run_gate
+from moeforge.gates.criteria import Criteria, PathLike, read_criteria
+from moeforge.gates.equalization import read_equalization
+from moeforge.gates.gate import run_gate
 from moeforge.gates.measure import Subject
 from moeforge.gates.reference_cache import ReferenceCache
-from moeforge.gates.report import Report, read_report
-from moeforge.gates.texts import read_texts
+from moeforge.gates.report import Report
 from moeforge.pipeline.errors import PipelineError
 from moeforge.pipeline.opening import open_source
 from moeforge.pipeline.source import Source, find_source, weights_hash
@@ -26,8 +27,7 @@ from moeforge.runtime.compatibility import own_gpu
 from moeforge.runtime.cpu.program import CPU_KERNELS
 from moeforge.runtime.manifest import Origin
 from moeforge.runtime.progress import Progress, no_progress
-
-PathLike = str | os.PathLike[str]
+from moeforge.runtime.trials import SCORING_ROWS
 
 
 def gate(
@@ -42,28 +42,31 @@ def gate(
 ) -> Report:
     """Returns the report whether or not it passed. `reference` defaults to the bundle's own source."""
     opened = open_bundle(Path(bundle))
-    criteria = Criteria(
-        read_budget(Path(budget) if budget else None, opened.manifest.recipe.precision),
-        read_texts(Path(text)) if text else None,
-        read_report(Path(baseline)) if baseline else None,
-    )
+    criteria = read_criteria(opened.manifest.recipe.precision, budget, text, baseline)
     source = find_source(reference) if reference else _own_source(opened.manifest.origin)
-    # A converted checkpoint can be larger than memory, which often backs the usual temporary folder.
-    scratch_home = cache_folder() if source.is_native else None
-    if scratch_home:
-        scratch_home.mkdir(parents=True, exist_ok=True)
-    with limited_threads(threads), tempfile.TemporaryDirectory(dir=scratch_home) as scratch:
-        checkpoint = open_source(source, Path(scratch), progress)
+    with limited_threads(threads):
+        return gate_bundle(opened, source, criteria, progress)
+
+
+def gate_bundle(
+    bundle: Bundle, source: Source, criteria: Criteria, progress: Progress, building: bool = False
+) -> Report:
+    # Logits and a converted checkpoint can be larger than memory, which often backs the usual temporary folder.
+    with contextlib.suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    on_disk = cache_folder().is_dir() and os.access(cache_folder(), os.W_OK)
+    with tempfile.TemporaryDirectory(dir=cache_folder() if on_disk else None) as folder:
+        checkpoint = open_source(source, Path(folder), progress)
         source_hash = weights_hash(source, progress)
-        return gate_engine(*load_for_gate(opened, progress), checkpoint, source_hash, criteria, progress)
+        engine, engine_runs = load_for_gate(bundle, progress, building)
+        return gate_engine(engine, engine_runs, checkpoint, source_hash, criteria, progress, Path(folder))
 
 
 def load_for_gate(bundle: Bundle, progress: Progress, building: bool = False) -> tuple[Engine, bool]:
     """Also says whether it is the real engine: one for an absent GPU is rehearsed or interpreted on the CPU."""
     progress("Loading the engine")
-    rows = min(ROWS, bundle.manifest.recipe.max_batch)
     engine_runs, recipe = runs_here(bundle, building), bundle.manifest.recipe
-    threads = torch.get_num_threads()
+    rows, threads = recipe.max_batch if engine_runs else min(SCORING_ROWS, recipe.max_batch), torch.get_num_threads()
     # ONNX Runtime cannot rehearse our kernels, so without them at hand loading says what is missing.
     if engine_runs or recipe.target == "triton" or recipe.experts == "plugin":
         return Engine(bundle, load_backend(bundle, rows, threads, self_check=False)), engine_runs
@@ -90,10 +93,11 @@ def gate_engine(
     source_hash: str,
     criteria: Criteria,
     progress: Progress,
+    scratch: Path | None = None,
 ) -> Report:
-    arithmetic = _arithmetic(engine.bundle, engine_runs)
+    arithmetic, folder = _arithmetic(engine.bundle, engine_runs), engine.bundle.folder
     cache = ReferenceCache(cache_folder() / "references", source_hash)
-    subject = Subject(engine, stored_weights(engine.bundle.folder), arithmetic, checkpoint, cache)
+    subject = Subject(engine, stored_weights(folder), read_equalization(folder), arithmetic, checkpoint, cache, scratch)
     return run_gate(subject, criteria, engine_runs, progress)
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from moeforge.engines.footprint import building_bytes, take_census, weight_bytes
+from moeforge.engines.footprint import building_bytes, chunk_of, take_census, weight_bytes
 from moeforge.export.spec import DecoderSpec
+from moeforge.gates.gate import GROUP_POSITIONS
 from moeforge.pipeline.calibrating import CACHED_EXPERTS
 from moeforge.pipeline.commission import Commission
 from moeforge.pipeline.errors import PipelineError
@@ -22,7 +23,13 @@ def expect_room(source: Source, spec: DecoderSpec, commissions: Sequence[Commiss
     converted = sum(sizes.values()) if source.is_native else 0
     kinds = {(each.recipe.precision, each.target.backend) for each in commissions}  # each kind's weights are shared
     cached = weight_bytes(census, "int4") if commissions[0].recipe.precision == "int4" else 0  # by calibration
-    writes = [(commissions[0].workspace.output.parent, sum(weight_bytes(census, *kind) for kind in kinds) + converted)]
+    logits = 4 * spec.vocabulary * (GROUP_POSITIONS + max(chunk_of(backend) for _, backend in kinds))  # the gate's
+    writes = [
+        (
+            commissions[0].workspace.output.parent,
+            sum(weight_bytes(census, *kind) for kind in kinds) + converted + logits,
+        )
+    ]
     if cached:
         writes.append((_nearest_folder(cache_folder() / CACHED_EXPERTS), cached))
     if source.folder is None:

@@ -23,6 +23,7 @@ def bundle_summary(bundle: Mapping[str, Any]) -> str:
             f"{recipe['target']}, {recipe['precision']}, context {size['context']}, up to {recipe['max_batch']} rows",
         ),
         ("Gate", f"{gate['verdict']}: {_figures(gate)}"),
+        *(("Skipped", f"{name}. {detail}") for name, detail in gate.get("not_judged", {}).items()),
         *([("GPU", _gpu_needs(gpu))] if (gpu := bundle["plan"]["gpu"]) else []),
         *(("Note", note) for note in bundle["plan"]["notes"]),
     ]
@@ -63,7 +64,8 @@ def model_summary(model: Mapping[str, Any]) -> str:
 
 
 def gate_summary(report: Report) -> str:
-    rows = [("pass" if check.passed else "FAIL", check.name, check.detail) for check in report.checks]
+    words = {"passed": "pass", "failed": "FAIL", "skipped": "skip"}
+    rows = [(words[check.result], check.name, check.detail) for check in report.checks]
     if idle := sum(map(len, report.unreached_experts.values())):
         rows.append(
             (

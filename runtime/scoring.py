@@ -9,12 +9,19 @@ from moeforge.runtime.request import Request
 
 
 class Scoring(Request):
-    """Prefills the first `prefilled` tokens, and takes the others through cached decode."""
+    """Prefills the first `prefilled` tokens, and takes the others through cached decode.
 
-    def __init__(self, tokens: Sequence[int], prefilled: int) -> None:
-        super().__init__(tokens[:prefilled])
+    Its outputs begin after any prefix that it reuses, and its logits no earlier than position `first_logits`:
+    those of a long sequence can take gigabytes.
+    """
+
+    def __init__(
+        self, tokens: Sequence[int], prefilled: int, first_logits: int = 0, reuse_prefix: bool = False
+    ) -> None:
+        super().__init__(tokens[:prefilled], shares_prefix=reuse_prefix)
         self.outputs: dict[str, Floats] = {}  # each [tokens, ...]
         self._forced = tokens
+        self._first_logits = first_logits
 
     @property
     def detailed(self) -> bool:
@@ -22,9 +29,11 @@ class Scoring(Request):
 
     def record(self, outputs: Mapping[str, Floats]) -> None:
         for name, array in outputs.items():
+            first = max(self.reused, self._first_logits if name == "logits" else 0)
             if name not in self.outputs:
-                self.outputs[name] = np.empty((len(self._forced), array.shape[1]), np.float32)
-            self.outputs[name][self.cached - len(array) : self.cached] = array
+                self.outputs[name] = np.empty((len(self._forced) - first, array.shape[1]), np.float32)
+            if (end := self.cached - first) > 0:
+                self.outputs[name][max(0, end - len(array)) : end] = array[-end:]
 
     def advance(self, logits: Floats) -> None:
         if self.cached < len(self._forced):

@@ -5,8 +5,8 @@ from moeforge.export import trace
 TRACED = {}
 
 
-@pytest.fixture(autouse=True)
-def one_trace_for_each_architecture(monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def one_trace_for_each_architecture():
     """These tests build hundreds of bundles, and a trace, which has no weights, is most of each build."""
     export = trace._export
 
@@ -15,4 +15,6 @@ def one_trace_for_each_architecture(monkeypatch):
             TRACED[spec, context] = export(spec, context)
         return TRACED[spec, context].clone()
 
-    monkeypatch.setattr(trace, "_export", remembered)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trace, "_export", remembered)
+        yield

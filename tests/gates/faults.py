@@ -10,6 +10,7 @@ from moeforge.export.spec import Rope
 from moeforge.pipeline import traced
 from moeforge.runtime.cpu.backend import KernelBackend
 from moeforge.runtime.cpu_backend import CpuBackend
+from moeforge.runtime.rows import Rows
 from moeforge.runtime.weight_file import WEIGHT_INDEX, WEIGHTS
 from tests.tiny_models import SIZES
 
@@ -165,4 +166,40 @@ FAULTS = {
         "arithmetic",
         ["the attention of layer 0"],
     ),
+}
+
+
+def in_plain_steps(is_wrong):
+    """Steps that return only the last logits give wrong ones for the rows that `is_wrong` picks."""
+
+    def plant(patch, backend):
+        def faulty_run(self, step, run=backend.run):
+            outputs = run(self, step)
+            if not step.detailed:
+                wrong = np.broadcast_to(is_wrong(step), len(step.input_ids))
+                outputs["logits"][wrong] = np.roll(outputs["logits"][wrong], 1, axis=-1)
+            return outputs
+
+        patch.setattr(backend, "run", faulty_run)
+
+    return plant
+
+
+def copy_no_prefix(patch, backend):
+    """Only the copy of a shared opening, not the moving of a whole row."""
+
+    def faulty_seat(self, request, seat=Rows.seat):
+        with patch.context() as meanwhile:
+            meanwhile.setattr(backend, "move_row", lambda *_: None)
+            seat(self, request)
+
+    patch.setattr(Rows, "seat", faulty_seat)
+
+
+# By name: how to plant it in a class of backend, and words that its report must use.
+GENERATION_FAULTS = {
+    "a prompt's last logits": (in_plain_steps(lambda step: step.input_ids.shape[1] > 1), "the first token on 9 rows"),
+    "the ninth row": (in_plain_steps(lambda step: np.arange(len(step.input_ids)) == 8), "on 9 rows"),
+    "a reused prefix": (copy_no_prefix, "after a reused prefix"),
+    "decode near the end": (in_plain_steps(lambda step: step.past_lengths > 626), "up to position 640"),
 }

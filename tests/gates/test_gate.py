@@ -103,7 +103,8 @@ def test_nan_never_passes(output, olmoe, text, moeforge, tmp_path, monkeypatch):
 
     def poisoned(self, step):
         outputs = run(self, step)
-        outputs[output].flat[0] = np.nan
+        if output in outputs:
+            outputs[output].flat[0] = np.nan
         return outputs
 
     monkeypatch.setattr(CpuBackend, "run", poisoned)

@@ -26,6 +26,7 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, newline, tmp_path)
         ("a.txt", b"a" * 4_000_001, "larger than"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b"', "line 2 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}', 'line 1 needs a "text"'),
+        ("a.jsonl", b'{"prompt": "a", "completion": ["b"]}', "line 1 needs"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1 needs"),
     ],
     ids=lambda value: str(value)[:20],

@@ -20,7 +20,7 @@ def test_a_build_ends_with_its_figures_and_a_command_that_works(moeforge, tmp_pa
     result = moeforge("build", save(tiny_model("llama"), tmp_path / "source"), "--output", bundle, "--target", "cpu")
 
     rows = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
-    assert rows["Gate"].startswith("passed: mean KL")
+    assert rows["Gate"].startswith("passed, but quality not judged: mean KL")
     printed = moeforge(*shlex.split(rows["Next"])[1:]).stdout
     assert printed.split() == list(map(str, Engine.load(bundle).generate([[1, 2, 3]], max_new_tokens=256)[0].token_ids))
 

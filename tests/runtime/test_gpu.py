@@ -22,7 +22,7 @@ each_way = pytest.mark.parametrize("way", ["triton", "auto", "plugin", "cuda"])
 
 def assert_runs_like(model, bundle):
     """Six rows, past a chunk: both engines, all profiles, replayed steps and moved rows."""
-    assert bundle.manifest.gate["verdict"] == "passed"
+    assert bundle.manifest.gate["verdict"] == "passed, but quality not judged"  # the weights are random
     token_lists = [random_tokens(530 + 4 * row, row) for row in range(6)]
     for tokens, logits in zip(token_lists, forced_logits(Engine.load(bundle.folder), token_lists, 520), strict=True):
         divergence = kl(reference_logits(model, tokens), logits)

@@ -19,6 +19,7 @@ from moeforge.runtime.gpu_backend import GpuBackend
 from moeforge.runtime.ort_program import OrtProgram
 from moeforge.runtime.self_check import EXPECTED, LIMIT, check_once, position_errors
 from tests.engines.gpu_bundles import built, exact_model, without_gpu
+from tests.gates.faults import GENERATION_FAULTS
 from tests.tiny_models import reference_logits
 
 pytest.importorskip("tensorrt_rtx")
@@ -154,6 +155,14 @@ def test_a_faulty_device_is_refused_at_every_load(bundle, monkeypatch, fault, ph
     for _ in range(2):
         with pytest.raises(BundleError, match=f"wrong results on this GPU.* in {phase} its"):
             check_once(bundle, load_rehearsal(bundle, 5), "faulty")
+
+
+@pytest.mark.parametrize("fault", GENERATION_FAULTS)
+def test_a_device_that_only_generates_wrongly_is_refused(bundle, monkeypatch, fault):
+    plant, words = GENERATION_FAULTS[fault]
+    plant(monkeypatch, GpuBackend)
+    with pytest.raises(BundleError, match=f"wrong results on this GPU.* generating .*{words}"):
+        check_once(bundle, load_rehearsal(bundle, 9), "faulty")
 
 
 def test_the_stored_outputs_are_transformers_own_and_bfloat16_arithmetic_would_pass(bundle):
