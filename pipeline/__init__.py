@@ -26,4 +26,6 @@ def __getattr__(name: str) -> object:
     """Imports on first use: the command line lives here too, and `moeforge run` must not load torch."""
     if name not in _HOMES:
         raise AttributeError(name)
+    if name in ("convert", "export", "gate"):  # a build loads torch only if it has work to do
+        importlib.import_module(f"{__name__}.threads").load_torch()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

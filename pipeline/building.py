@@ -132,9 +132,9 @@ def build_all(
                 with limited_threads(threads):
                     _gate_again(source, commission, progress)
         if stale:
-            from moeforge.pipeline.assembling import assemble
-
             with limited_threads(threads):
+                from moeforge.pipeline.assembling import assemble
+
                 assemble(source, stale, texts, progress)
     return list(folders.values())
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from moeforge import pipeline
 from moeforge.pipeline.exit_status import FailedGateError, exit_status
 from moeforge.serving.options import KEY_VARIABLE, Options
 
@@ -169,12 +170,12 @@ def gate(
 ) -> None:
     """Check a bundle against PyTorch."""
     from moeforge.gates.report_files import write_reports
-    from moeforge.pipeline import gating, summaries, terminal
+    from moeforge.pipeline import summaries, terminal
 
     if report:
         report.mkdir(parents=True, exist_ok=True)  # before the minute of work, in case it cannot be made
     with terminal.progress_bars() as progress:
-        found = gating.gate(
+        found = pipeline.gate(
             bundle, reference=reference, text=text, baseline=baseline, budget=budget, threads=threads, progress=progress
         )
     print(summaries.gate_summary(found))
@@ -214,10 +215,10 @@ def bench(bundle: BundleFolder, threads: Threads = None, as_json: AsJson = False
 @app.command()
 def export(model: Model, output: Annotated[Path, Option(help="The folder for model.onnx.")]) -> None:
     """Write a float32 ONNX model that stock runtimes can load."""
-    from moeforge.pipeline import exporting, terminal
+    from moeforge.pipeline import terminal
 
     with terminal.progress_bars() as progress:
-        graph = exporting.export(model, output, progress=progress)
+        graph = pipeline.export(model, output, progress=progress)
     print(graph)
 
 
@@ -234,11 +235,11 @@ def convert(
     ] = "true",
 ) -> None:
     """Convert a Mistral-native checkpoint to Hugging Face format."""
-    from moeforge.pipeline import converting, terminal
+    from moeforge.pipeline import terminal
     from moeforge.pipeline.threads import limited_threads
 
     with limited_threads(None), terminal.progress_bars() as progress:
-        folder = converting.convert(
+        folder = pipeline.convert(
             input_dir,
             output_dir,
             model_size=model_size,

@@ -1,5 +1,9 @@
 """A build stays within the disk, the memory and the threads that it has."""
 
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,3 +58,11 @@ def test_by_default_torch_keeps_to_a_containers_cpu_quota(monkeypatch):
     monkeypatch.setattr(host, "_cpu_quotas", lambda: [1])
     with threads.limited_threads(8), threads.limited_threads(None):
         assert torch.get_num_threads() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP")
+def test_torchs_threads_do_not_spin_while_they_wait(tmp_path):
+    command = [sys.executable, "-c", "from moeforge.pipeline.cli import main; main()", "gate", tmp_path]
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    result = subprocess.run(command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, check=False)
+    assert re.findall(rb"GOMP_SPINCOUNT = '(\d+)'", result.stderr)[0] == b"0"
