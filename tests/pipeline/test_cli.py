@@ -104,3 +104,11 @@ def test_bad_input_gets_one_message_and_exit_2(arguments, message, olmoe, moefor
 def test_help_imports_nothing_heavy():
     script = "import sys, moeforge.pipeline.cli; assert not {'numpy', 'torch', 'huggingface_hub'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_serve_shares_prefixes_only_when_asked(olmoe, moeforge, monkeypatch):
+    given = []
+    monkeypatch.setattr("moeforge.serving.server.serve", lambda engine, listener, options, _: given.append(options))
+    for flags in ([], ["--share-prefixes"]):
+        assert moeforge("serve", olmoe.bundle, "--port", 0, *flags).returncode == 0
+    assert [options.share_prefixes for options in given] == [False, True]
