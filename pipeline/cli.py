@@ -250,12 +250,25 @@ def convert(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    gpu_test: Annotated[
+        bool, Option("--gpu-test", help="Also build, gate and time a tiny model for each target that runs here.")
+    ] = False,
+) -> None:
     """List the GPU, driver, libraries and usable targets, with the cure for each thing missing."""
-    from moeforge.pipeline.doctor import examine
+    from moeforge.pipeline.doctor import examine, usable_targets
     from moeforge.pipeline.summaries import table
 
     print(*map(table, examine()), sep="\n\n")
+    if gpu_test:
+        from moeforge.pipeline.target_tests import try_targets
+
+        print("\nA tiny random OLMoE on each target. Its speed says little of a real model's.", flush=True)
+        passes = []
+        for outcome in try_targets(usable_targets()):
+            print(f"{outcome.target}: {'' if outcome.passed else 'FAILED. '}{outcome.detail}", flush=True)
+            passes.append(outcome.passed)
+        raise typer.Exit(0 if all(passes) else 2)
 
 
 def main() -> None:

@@ -8,11 +8,12 @@ from rich.filesize import decimal
 from moeforge.engines.errors import BuildError
 from moeforge.engines.targets import TARGETS, Target, find_target, find_targets
 from moeforge.runtime.compatibility import installed
-from moeforge.runtime.gpu import Gpu, NoGpuError, require_gpu
+from moeforge.runtime.gpu import Gpu, NoGpuError, find_gpu, require_gpu
 from moeforge.runtime.host import default_threads, free_memory
 
 Row = tuple[str, str]
 
+USABLE = "builds and runs here"
 CURE = "In a clone of moeforge, run `pip install {}`."
 # What each is needed for, and what to give pip.
 LIBRARIES = {
@@ -53,6 +54,11 @@ def examine() -> list[list[Row]]:
     return [machine, list(map(_library, LIBRARIES)), [*targets, ("auto", f"picks {find_target('auto').name}")]]
 
 
+def usable_targets() -> list[str]:
+    gpu = find_gpu()
+    return [name for name, target in TARGETS.items() if _verdict(target, gpu) == USABLE]
+
+
 def _library(name: str) -> Row:
     if name == "onnxruntime" and installed("onnxruntime-gpu") != "none":
         if installed(name) != "none":
@@ -74,4 +80,4 @@ def _verdict(target: Target, gpu: Gpu | None) -> str:
         find_targets(target.name)
     except BuildError as error:
         return str(error)
-    return "builds and runs here" if fits else "builds here, to run on another machine's GPU"
+    return USABLE if fits else "builds here, to run on another machine's GPU"

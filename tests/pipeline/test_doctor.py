@@ -1,7 +1,10 @@
 import re
+import sys
+
+import pytest
 
 from moeforge.engines import targets
-from moeforge.pipeline import doctor
+from moeforge.pipeline import doctor, target_tests
 from moeforge.runtime import gpu
 
 
@@ -42,3 +45,21 @@ def test_it_names_the_library_that_this_gpu_lacks(moeforge, monkeypatch):
 def test_it_notices_both_wheels_of_onnx_runtime(moeforge, monkeypatch):
     on_machine(monkeypatch, None, **{"onnxruntime": "1.32", "onnxruntime-gpu": "1.32"})
     assert "Uninstall both" in rows(moeforge("doctor").stdout)["onnxruntime"]
+
+
+def test_a_target_whose_process_dies_is_reported_and_the_others_are_still_tried(moeforge, monkeypatch):
+    dies = "import os, sys; print('no kernel for', sys.argv[4], file=sys.stderr, flush=True); os.kill(os.getpid(), 9)"
+    monkeypatch.setattr(target_tests, "MOEFORGE", (sys.executable, "-c", dies))
+    monkeypatch.setattr(doctor, "usable_targets", lambda: ["sm89", "triton"])
+    result = moeforge("doctor", "--gpu-test")
+    assert result.returncode == 2
+    for target in ("sm89", "triton"):
+        assert f"{target}: FAILED. `build` ended with status -9:\n    no kernel for {target}\n" in result.stdout
+
+
+@pytest.mark.thorough
+def test_the_gpu_test_builds_gates_and_times_each_usable_target(moeforge, monkeypatch):
+    on_machine(monkeypatch, None)
+    result = moeforge("doctor", "--gpu-test")
+    assert result.returncode == 0
+    assert re.search(r"\ncpu: int8, gate: passed.* decode [\d,]+; decode of 4 rows [\d,]+\n$", result.stdout)
