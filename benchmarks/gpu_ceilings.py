@@ -3,11 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from moeforge.engines.footprint import take_census
+from moeforge.engines.footprint import take_census, weight_bytes
 from moeforge.export.spec import DecoderSpec
 
 BATCH, REPEATS = 10, 5
@@ -19,15 +19,23 @@ class Ceilings:
     bytes_per_second: float
     flops: float
 
-    def tokens_per_second(self, spec: DecoderSpec, rows: int, tokens: int, past: int) -> float:
-        """Of one step that reads each weight it needs once. Tokens are taken to choose their experts evenly."""
+    def tokens_per_second(self, spec: DecoderSpec, precision: str, rows: int, tokens: int, past: int) -> float:
+        """Of one step that reads each weight it needs once. Tokens are taken to choose their experts evenly.
+
+        Past the last attention, only each row's last token is computed.
+        """
         census, mlp, count = take_census(spec), spec.sparse_layers[0], rows * tokens
         chosen = census.experts * mlp.top_k / mlp.experts
-        reached = census.experts * (1 - (1 - mlp.top_k / mlp.experts) ** count)
-        read = census.active - chosen + reached + rows * (past + tokens) * census.cache_per_position
-        attention = 2 * len(spec.layers) * spec.heads * spec.head_size * (past + (tokens + 1) / 2)
-        products = count * (census.active - census.embeddings + attention) + rows * census.embeddings
-        return count / max(ITEM_BYTES * read / self.bytes_per_second, 2 * products / self.flops)
+        layers, passed_over = len(spec.layers), 1 - mlp.top_k / mlp.experts
+        reached = round(census.experts / layers * (layers - (layers - 1) * passed_over**count - passed_over**rows))
+        weights = replace(census, total=round(census.active - chosen) + reached, experts=reached)
+        read = (
+            weight_bytes(weights, precision, "triton") + ITEM_BYTES * rows * (past + tokens) * census.cache_per_position
+        )
+        attention = 2 * layers * spec.heads * spec.head_size * (past + (tokens + 1) / 2)
+        only_last = census.embeddings + chosen / layers + spec.hidden * (spec.heads * spec.head_size + mlp.experts)
+        products = count * (census.active - only_last + attention) + rows * only_last
+        return count / max(read / self.bytes_per_second, 2 * products / self.flops)
 
 
 def measure_ceilings(device: str, side: int) -> Ceilings:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from moeforge.engines.job import Job
-from moeforge.engines.targets import TARGETS
+from moeforge.engines.quantize import BLOCK_SIZES, quantize
+from moeforge.engines.targets import EXPERT_BITS, TARGETS
 from moeforge.engines.triton_build import lower_and_plan
 from moeforge.export.checkpoint import Checkpoint
 from moeforge.export.config import read_architecture
@@ -25,7 +27,7 @@ from moeforge.runtime.backend import Floats
 from moeforge.runtime.bundle import Bundle
 from moeforge.runtime.manifest import Manifest, Origin, Recipe
 from moeforge.runtime.progress import no_progress
-from moeforge.runtime.triton_backend import DEVICE, TritonBackend
+from moeforge.runtime.triton.backend import DEVICE, TritonBackend
 
 NOWHERE = Path("random-olmoe")
 
@@ -46,28 +48,48 @@ class RandomModel:
                 weight.normal_(0, 1 if "embed" in name else weight.shape[-1] ** -0.5, generator=random)
         tensors = {name: StoredTensor(name, NOWHERE, tensor) for name, tensor in self.peer.state_dict().items()}
         self.checkpoint = Checkpoint(NOWHERE, architecture, tensors)
+        self.spec = architecture.spec
+        self._traced = trace(self.checkpoint, self.spec.max_positions)
+        self._lowered: dict[str, tuple[Manifest, ir.Graph, dict[str, Tensor]]] = {}
 
-        size = dimensions_of(architecture.spec, architecture.spec.max_positions)
-        self._model = trace(self.checkpoint, size.context)
-        plan = lower_and_plan(self._model, Job(NOWHERE, TARGETS["triton"], "bf16", size, 1, no_progress))
-        self._weights = dict(_evaluated(self._model.graph))
-        recipe = Recipe("triton", "bf16", size.context, 1, {})
-        self._manifest = Manifest("olmoe", Origin(str(NOWHERE), "", ""), recipe, size, plan, [], {}, {}, {})
-
-    def engine(self, rows: int, context: int) -> Engine:
-        """All of them share one copy of the weights."""
-        manifest = replace(self._manifest, dimensions=replace(self._manifest.dimensions, context=context))
-        return Engine(Bundle(NOWHERE, manifest), TritonBackend(manifest, self._model.graph, self._weights, rows))
+    def engine(self, precision: str, rows: int, context: int) -> Engine:
+        """Those of one precision share one copy of the weights."""
+        if precision not in self._lowered:
+            self._lowered[precision] = self._lower(precision)
+        manifest, graph, weights = self._lowered[precision]
+        manifest = replace(manifest, dimensions=replace(manifest.dimensions, context=context))
+        return Engine(
+            Bundle(NOWHERE, manifest), TritonBackend(manifest.dimensions, manifest.plan, graph, weights, rows, {})
+        )
 
     @torch.no_grad()
-    def reference_logits(self, passages: Sequence[Sequence[int]], last: int) -> Floats:
-        """[passages, last, V], from transformers in float32."""
+    def reference_logits(self, precision: str, passages: Sequence[Sequence[int]], last: int) -> Floats:
+        """[passages, last, V], from transformers in float32, with the weights rounded as that precision stores them."""
         reference = Reference(self.checkpoint, passages)
         residual = reference.embed()
-        for _, run in reference.layers():
+        for layer, run in reference.layers():
+            _round(layer, precision)
             residual, _ = run(residual)
+        _round(reference.model.lm_head, precision)
         ends = torch.cat([part[-last:] for part in residual.split([len(tokens) for tokens in passages])])
         return reference.logits(ends).view(len(passages), last, -1).cpu().numpy()
+
+    def _lower(self, precision: str) -> tuple[Manifest, ir.Graph, dict[str, Tensor]]:
+        model, size = self._traced.clone(), dimensions_of(self.spec, self.spec.max_positions)
+        plan = lower_and_plan(model, Job(NOWHERE, TARGETS["triton"], precision, size, 1, no_progress))
+        recipe = Recipe("triton", precision, size.context, 1, {})
+        manifest = Manifest("olmoe", Origin(str(NOWHERE), "", ""), recipe, size, plan, [], {}, {}, {})
+        return manifest, model.graph, dict(_evaluated(model.graph))
+
+
+def _round(module: nn.Module, precision: str) -> None:
+    for name, weight in module.named_parameters():
+        if precision in EXPERT_BITS and weight.ndim > 1 and name != "mlp.gate.weight":
+            bits = EXPERT_BITS[precision] if ".experts." in name else 8
+            whole = LazyWeight(partial(iter, [weight]), weight.shape, weight.dtype)
+            rounded = quantize(whole, bits, max(BLOCK_SIZES), torch.bfloat16)
+            (codes,), (scales,) = rounded.codes.pieces(), rounded.scales.pieces()
+            weight.copy_(codes * scales.float().repeat_interleave(rounded.block, -1))
 
 
 def _evaluated(graph: ir.Graph) -> Iterator[tuple[str, Tensor]]:

@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
-Timed = Callable[[], float]  # one run, which returns its tokens per second
+from benchmarks.gpu_cases import Case, Timed
 
 
-def decoding(model: Any, prompts: Tensor, steps: int, experts: str, compiled: bool) -> Timed:
+def peer_run(model: Any, case: Case, experts: str, prompts: list[list[int]], compiled: bool) -> Timed:
+    ids = torch.tensor(prompts, device=model.device)
+    return (
+        _decoding(model, ids, case.steps, experts, compiled)
+        if case.steps
+        else _prefilling(model, ids, experts, compiled)
+    )
+
+
+def _decoding(model: Any, prompts: Tensor, steps: int, experts: str, compiled: bool) -> Timed:
     """With a static cache just long enough for the run."""
     cache = StaticCache(config=model.config, max_cache_len=prompts.shape[1] + steps)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
@@ -37,7 +46,7 @@ def decoding(model: Any, prompts: Tensor, steps: int, experts: str, compiled: bo
     return run
 
 
-def prefilling(model: Any, prompt: Tensor, experts: str, compiled: bool) -> Timed:
+def _prefilling(model: Any, prompt: Tensor, experts: str, compiled: bool) -> Timed:
     """It is spared writing a cache."""
 
     def next_token(tokens: Tensor) -> Tensor:
@@ -55,7 +64,6 @@ def prefilling(model: Any, prompt: Tensor, experts: str, compiled: bool) -> Time
 
 
 def _compiled(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    torch.compiler.reset()  # frees the CUDA graphs of the case before
     graphed = torch.compile(function, mode="reduce-overhead", dynamic=False)
 
     def step(tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ python -m benchmarks.step_overhead BUNDLE [--threads 2]
 """
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ class Timed:
         self.rows = backend.rows
         self.moments: list[float] = []
 
-    def run(self, step: Step) -> dict[str, Floats]:
+    def run(self, step: Step) -> Mapping[str, Floats]:
         self.moments.append(time.perf_counter())
         outputs = self._backend.run(step)
         self.moments.append(time.perf_counter())

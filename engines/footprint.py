@@ -51,14 +51,16 @@ def take_census(spec: DecoderSpec) -> Census:
 
 
 def weight_bytes(census: Census, precision: str, backend: str = "cpu") -> int:
-    """At int4 only the experts have 4 bits; a few sensitive layers may not. On a GPU only experts are quantised."""
+    """At int4 only the experts have 4 bits; a few sensitive layers may not. The other matrices have 8 on our own
+    kernels, and 16 on TensorRT and ONNX Runtime."""
     if precision in FLOAT_BYTES:
         return census.total * FLOAT_BYTES[precision]
     on_cpu_at_8 = 1 + SCALE_BYTES / INT8_BLOCK
     per_expert_weight = EXPERT_BITS[precision] / 8 + SCALE_BYTES / max(BLOCK_SIZES)
     if backend == "cpu" and precision == "int8":
         per_expert_weight = on_cpu_at_8
-    others = (census.total - census.experts) * (on_cpu_at_8 if backend == "cpu" else 2)
+    per_other_weight = {"cpu": on_cpu_at_8, "triton": 1 + SCALE_BYTES / max(BLOCK_SIZES)}.get(backend, 2)
+    others = (census.total - census.experts) * per_other_weight
     return round(census.experts * per_expert_weight + others)
 
 

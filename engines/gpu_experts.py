@@ -25,12 +25,15 @@ def quantize_experts(model: ir.Model, bits: int | None, half: ir.DataType, attac
     block = block_size(*(width(inputs(node)[index]) for node in experts for index in MATRICES))
     if block is None:
         return [f"The experts stay at 16 bits: their widths are not multiples of {min(BLOCK_SIZES)}."]
-    scale_type = torch.bfloat16 if half == ir.DataType.BFLOAT16 else torch.float32  # fp16's would underflow
     for node in experts:
         for index in MATRICES:
             weight = lazy_weight(inputs(node)[index], bits)
-            attach(model, node, index, quantize(weight, expert_bits(node, bits), block, scale_type))
+            attach(model, node, index, quantize(weight, expert_bits(node, bits), block, scale_type(half)))
     return []
+
+
+def scale_type(half: ir.DataType) -> torch.dtype:
+    return torch.bfloat16 if half == ir.DataType.BFLOAT16 else torch.float32  # fp16's would underflow
 
 
 def attach_for_kernels(model: ir.Model, node: ir.Node, index: int, quantized: Quantized) -> None:

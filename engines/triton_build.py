@@ -18,9 +18,12 @@ CHUNK = 4096  # each chunk reads nearly every expert, and only long ones give th
 
 
 def build_triton(model: ir.Model, job: Job) -> Plan:
+    from moeforge.engines.triton_tuner import tune_bundle  # only now, since it needs Triton
+
     plan = lower_and_plan(model, job)
     store_weights(model, job, small_bytes=0)
     ir.save(model, job.folder / GRAPH)
+    tune_bundle(plan, job)
     return plan
 
 

@@ -1,10 +1,11 @@
-"""Lowers the traced graph to the operators of runtime/triton_program.py, each of which is a kernel or a few."""
+"""Lowers the traced graph to the operators of runtime/triton/, each of which is a kernel or a few."""
 
 import onnx_ir as ir
 
-from moeforge.engines.gpu_experts import MATRICES, attach_for_kernels, quantize_experts
+from moeforge.engines.gpu_experts import MATRICES, attach_for_kernels, packed_codes, quantize_experts, scale_type
 from moeforge.engines.graph_edits import (
     add_node,
+    initializer,
     inputs,
     lazy_weight,
     made_by,
@@ -13,8 +14,10 @@ from moeforge.engines.graph_edits import (
     projections,
     replace,
     tidy,
+    width,
 )
 from moeforge.engines.narrow import narrow_weight
+from moeforge.engines.quantize import BLOCK_SIZES, block_size, quantize
 
 
 def lower(model: ir.Model, half: ir.DataType, expert_bits: int | None) -> list[str]:
@@ -25,10 +28,13 @@ def lower(model: ir.Model, half: ir.DataType, expert_bits: int | None) -> list[s
     for node in nodes(model, "Experts"):
         for index in MATRICES:
             narrow_weight(inputs(node)[index], half)
-    notes = quantize_experts(model, expert_bits, half, attach_for_kernels)
+    is_sparse = any(nodes(model, "Experts"))
+    notes = quantize_experts(model, expert_bits, half, attach_for_kernels) if is_sparse else []
     narrow_weight(model.graph.initializers["embed_tokens.weight"], half)
 
     _fuse_projections(model, half)
+    if expert_bits:
+        notes += _quantize_dense(model, half)
     for fuse in (_fuse_attention, _fuse_swiglu, _fuse_head, _fuse_norms):
         fuse(model)
         tidy(model)
@@ -48,6 +54,22 @@ def _fuse_projections(model: ir.Model, half: ir.DataType) -> None:
         replace(result, *add_node(node, "moeforge::Project", [x, weight, bias]))
     for node in nodes(model, "Gemm"):  # routers, and the gates of shared experts, which stay in float32
         replace(node.outputs[0], *add_node(node, "moeforge::Project", inputs(node)))
+
+
+def _quantize_dense(model: ir.Model, half: ir.DataType) -> list[str]:
+    """Every projection but the routers', to 8 bits. Beside 4-bit experts they are most of what a token reads."""
+    matrices = dict.fromkeys(inputs(node)[1] for node in nodes(model, "Project") if inputs(node)[1].dtype == half)
+    first, left = model.graph[0], []
+    for matrix in matrices:
+        if (block := block_size(width(matrix))) is None:
+            left.append(matrix.name)
+            continue
+        quantized = quantize(lazy_weight(matrix), 8, block, scale_type(half))
+        codes = initializer(model, f"{matrix.name}.int8", packed_codes(quantized))
+        scales = initializer(model, f"{matrix.name}.scales", quantized.scales)
+        matrix.replace_all_uses_with(add_node(first, "moeforge::Quantized", [codes, scales], bits=8)[0])
+    reason = f"their widths are not multiples of {min(BLOCK_SIZES)}"
+    return [f"{left[0]} and {len(left) - 1} more dense matrices stay at 16 bits: {reason}."] if left else []
 
 
 def _fuse_attention(model: ir.Model) -> None:

@@ -3,8 +3,9 @@
 Shape letters are those of export/decoder.py.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,15 @@ Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 
+class Draw(NamedTuple):
+    """How a backend is to choose a row's next token: temperature, then top-k, then top-p."""
+
+    inverse_temperature: float  # 0 takes the likeliest token
+    top_k: int | None
+    top_p: float
+    seed: int  # of 63 bits. With the token's position, it decides the draw
+
+
 @dataclass(frozen=True)
 class Step:
     """New tokens for adjacent cache rows: a chunk of one row's prompt, or one token for each of several."""
@@ -23,6 +33,10 @@ class Step:
     input_ids: Integers  # [B, T]
     past_lengths: Integers  # [B]
     detailed: bool  # whether to return every position's logits and the evidence for a gate
+    # A backend that can choose tokens heeds the rest. Any other returns logits.
+    draws: tuple[Draw | None, ...] = ()  # for each row; None if the host must choose
+    needs_logits: bool = True
+    repeats: bool = False  # whether the next step is likely to decode the same rows, from the tokens chosen now
 
     def inputs(self) -> dict[str, Integers]:
         tokens = self.input_ids.shape[1]
@@ -48,14 +62,18 @@ class Backend(Protocol):
 
     rows: int
 
-    def run(self, step: Step) -> dict[str, Floats]:
-        """Returns new arrays of `step.output_shapes`."""
+    def run(self, step: Step) -> Mapping[str, NDArray[Any]]:
+        """Returns new arrays of `step.output_shapes`.
+
+        If it chooses tokens, it adds "tokens" [B], which are negative where the logits are not finite. It then leaves
+        the logits out unless the step needs them.
+        """
 
     def move_row(self, source: int, destination: int, length: int) -> None:
         """Copies the first `length` positions of one cache row to another."""
 
     def clear_row(self, row: int, length: int) -> None:
-        """Zeroes the first `length` positions: a mask does not keep a stale NaN from the row's next user."""
+        """Keeps the first `length` positions from the row's next user. A mask is not enough: a NaN passes through."""
 
 
 def cache_names(layers: int) -> list[str]:

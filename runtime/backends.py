@@ -46,7 +46,7 @@ def is_interpreted(bundle: Bundle) -> bool:
 
 
 def _load_triton(bundle: Bundle, max_rows: int) -> Backend:
-    from moeforge.runtime.triton_backend import load_triton_backend
+    from moeforge.runtime.triton.backend import load_triton_backend
 
     return load_triton_backend(bundle, max_rows)
 

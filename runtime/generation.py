@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moeforge.runtime.backend import Floats
+from moeforge.runtime.errors import BundleError
 from moeforge.runtime.logprobs import Score, score, score_known
 from moeforge.runtime.request import Request
-from moeforge.runtime.sampling import Sampler
+from moeforge.runtime.sampling import NOT_FINITE, Sampler
 from moeforge.runtime.senders import Sender
 from moeforge.runtime.text_stream import TextStream
 
@@ -51,10 +52,19 @@ class Generation(Request):
         self._text = text
         self._score_prompt = score_prompt
         self._ended = False
+        self.draw = sampler.draw if limit else None
 
     @property
     def detailed(self) -> bool:
         return self._score_prompt and self.cached < self.prompt_length
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.draw is None or self.logprobs is not None
+
+    @property
+    def expects_more(self) -> bool:
+        return len(self.tokens) - self.prompt_length + 1 < self._limit
 
     def record(self, outputs: Mapping[str, Floats]) -> None:
         self.prompt_scores += score_known(outputs["logits"], self.tokens, self.cached, self.logprobs or 0)
@@ -62,10 +72,15 @@ class Generation(Request):
     def advance(self, logits: Floats) -> None:
         if self._limit == 0:
             self.finished = True
-            return
-        token = self._sampler.next_token(logits)
+        else:
+            self.accept(self._sampler.next_token(logits), logits)
+
+    def accept(self, token: int, logits: Floats | None) -> None:
+        if token < 0:
+            raise BundleError(NOT_FINITE)
         self.tokens.append(token)
         if self.logprobs is not None:
+            assert logits is not None
             self.scores.append(score(logits, token, self.logprobs))
         self.offsets.append(self._text.length)
         self._ended = token in self._end_tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from moeforge.runtime.backend import Floats
+from moeforge.runtime.backend import Draw, Floats
 from moeforge.runtime.senders import TRUSTING, Sender
 
 
@@ -18,10 +18,21 @@ class Request:
         self.cached = 0  # how many of the tokens the cache holds
         self.finished = False  # any thread may set this, to cancel
         self.error: Exception | None = None
+        self.draw: Draw | None = None  # if set, a backend that can chooses its tokens, and `accept` is given them
 
     @property
     def detailed(self) -> bool:
         """Whether `record` is to be shown the next step."""
+        return False
+
+    @property
+    def needs_logits(self) -> bool:
+        """Even if the backend chooses its tokens."""
+        return True
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether it would go on after one more token, as far as can be known before that token."""
         return False
 
     def record(self, outputs: Mapping[str, Floats]) -> None:
@@ -29,6 +40,10 @@ class Request:
 
     def advance(self, logits: Floats) -> None:
         """Given the logits after the last token, appends another token or finishes."""
+        raise NotImplementedError
+
+    def accept(self, token: int, logits: Floats | None) -> None:
+        """As `advance`, with the token that the backend chose for `draw`."""
         raise NotImplementedError
 
     def fail(self, error: Exception) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from moeforge.runtime.backend import Floats
+from moeforge.runtime.backend import Draw, Floats
 from moeforge.runtime.errors import BundleError, RequestError
 
 LEAST_TEMPERATURE = 1e-20  # keeps the division within float32
+NOT_FINITE = "The engine's logits are not finite. Build it at a precision with a wider range."
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,17 @@ class Sampling:
         if not all(map(math.isfinite, (self.presence_penalty, self.frequency_penalty, *self.logit_bias.values()))):
             raise RequestError("Penalties and the values of logit_bias must be finite numbers.")
 
+    @property
+    def inverse_temperature(self) -> float:
+        return self.temperature and 1 / max(self.temperature, LEAST_TEMPERATURE)
+
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
         best = likeliest(logits)
         if self.temperature == 0:
             return best
         from moeforge.runtime.cpu.draw import ROUNDS, draw  # only now, since Numba is slow to load
 
-        shape = (1 / max(self.temperature, LEAST_TEMPERATURE), float(self.top_p), random.random(ROUNDS))
+        shape = (self.inverse_temperature, float(self.top_p), random.random(ROUNDS))
         if self.top_k is None or self.top_k >= len(logits):
             return draw(logits, best, *shape)
         tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
@@ -59,6 +64,15 @@ class Sampler:
         self._adjusts = bool(sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty)
         self._offsets: Floats | None = None  # [vocabulary], from the first token on
         self._seen: set[int] = set()
+
+    @property
+    def draw(self) -> Draw | None:
+        """For a backend that chooses tokens. It knows nothing of penalties and biases, so with those there is none."""
+        if self._adjusts:
+            return None
+        sampling, seeds = self._sampling, self._random.bit_generator.seed_seq
+        seed = int(seeds.generate_state(1, np.uint64)[0]) >> 1
+        return Draw(sampling.inverse_temperature, sampling.top_k, sampling.top_p, seed)
 
     def next_token(self, logits: Floats) -> int:
         sampling = self._sampling
@@ -85,5 +99,5 @@ def warm_up() -> None:
 def likeliest(logits: Floats) -> int:
     token = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[token]):
-        raise BundleError("The engine's logits are not finite. Build it at a precision with a wider range.")
+        raise BundleError(NOT_FINITE)
     return token

@@ -85,7 +85,7 @@ class Scheduler:
             self._prefill(request, self._turn if shared else self._chunk)
         elif self._rows.decoding:
             self._prefilled = 0
-            self._run(0, self._rows.decoding, 1)
+            self._run(0, self._rows.decoding, 1, repeats=self._decode_repeats())
         else:
             return bool(self._groups)  # those that another thread has just cancelled
         return True
@@ -112,6 +112,13 @@ class Scheduler:
                 return request
         return None
 
+    def _decode_repeats(self) -> bool:
+        """Whether the step after this one will decode the same rows, unless a request arrives or ends unforeseen."""
+        prompt_is_due = self._rows.prefilling or (
+            self._rows.has_room() and any(group.waiting for group in self._groups)
+        )
+        return not prompt_is_due and all(request.expects_more for request in self._rows.decoding)
+
     def _prefill(self, request: Request, most: int) -> None:
         if request not in self._rows.prefilling:
             self._rows.seat(request)
@@ -121,21 +128,25 @@ class Scheduler:
         if request.cached == request.prompt_length and not request.finished:
             self._rows.start_decoding(request)
 
-    def _run(self, first_row: int, requests: Sequence[Request], count: int) -> None:
+    def _run(self, first_row: int, requests: Sequence[Request], count: int, repeats: bool = False) -> None:
         """A failure ends the requests that it concerns, and no others."""
         step = Step(
             first_row,
             np.array([request.tokens[request.cached : request.cached + count] for request in requests], np.int64),
             np.array([request.cached for request in requests], np.int64),
             detailed=any(request.detailed for request in requests),
+            draws=tuple(request.draw for request in requests),
+            needs_logits=any(request.needs_logits for request in requests),
+            repeats=repeats,
         )
         self._written = max(self._written, *(request.cached + count for request in requests))
         try:
-            outputs = self._backend.run(step)
+            outputs = dict(self._backend.run(step))
         except Exception as error:
             for request in requests:
                 request.fail(error)
             return
+        tokens = outputs.pop("tokens", None)
         for row, request in enumerate(requests):
             detailed = request.detailed
             request.cached += count
@@ -144,7 +155,11 @@ class Scheduler:
                     request.record(
                         {name: each.reshape(len(requests), count, -1)[row] for name, each in outputs.items()}
                     )
-                if request.cached == len(request.tokens):
+                if request.cached < len(request.tokens):
+                    continue
+                if tokens is not None and request.draw:
+                    request.accept(int(tokens[row]), outputs["logits"][row, -1] if request.needs_logits else None)
+                else:
                     request.advance(outputs["logits"][row, -1])
             except Exception as error:
                 request.fail(error)

@@ -11,8 +11,8 @@ import tensorrt.plugin as trtp
 import torch
 from tensorrt.plugin import Tensor, TensorDesc
 
-from moeforge.triton_ops.experts import Room, experts
-from moeforge.triton_ops.routing import top_k_route
+from moeforge.triton_ops.experts import Workspace, expert_matrices, experts
+from moeforge.triton_ops.routing import Routing, route
 
 TYPES = {
     trt.float32: torch.float32,
@@ -22,8 +22,8 @@ TYPES = {
     trt.int32: torch.int32,
 }
 
-# A plugin may not allocate while a CUDA graph is captured, and these have no workspace. So all of `Room` is outputs.
-RoomDescs = tuple[TensorDesc, TensorDesc, TensorDesc, TensorDesc]
+# A plugin may not allocate while a CUDA graph is captured, and these have no workspace. So ours is all outputs.
+WorkspaceDescs = tuple[TensorDesc, TensorDesc, TensorDesc, TensorDesc]
 
 
 def describe_route(logits: TensorDesc, top_k: int, renormalize: int) -> tuple[TensorDesc, TensorDesc]:
@@ -33,12 +33,12 @@ def describe_route(logits: TensorDesc, top_k: int, renormalize: int) -> tuple[Te
 
 def run_route(logits: Tensor, top_k: int, renormalize: int, outputs: tuple[Tensor, Tensor], stream: int) -> None:
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-        top_k_route(_view(logits), top_k, bool(renormalize), out=(_view(outputs[0]), _view(outputs[1])))
+        route(_view(logits), Routing(_view(outputs[0]), _view(outputs[1]), logits.shape[1], top_k, bool(renormalize)))
 
 
 def describe_experts(
     x: TensorDesc, shares: TensorDesc, chosen: TensorDesc, gate_up: TensorDesc, down: TensorDesc
-) -> RoomDescs:
+) -> WorkspaceDescs:
     (tokens, size), top_k = x.shape_expr, chosen.shape_expr[1]
     count, both, _ = gate_up.shape_expr
     return (
@@ -57,7 +57,7 @@ def describe_quantized_experts(
     down: TensorDesc,
     gate_up_scales: TensorDesc,
     down_scales: TensorDesc,
-) -> RoomDescs:
+) -> WorkspaceDescs:
     """A plugin of its own, since one has a fixed number of inputs."""
     return describe_experts(x, shares, chosen, gate_up, down)
 
@@ -84,8 +84,9 @@ def run_quantized_experts(
 
 def _run_experts(inputs: Sequence[Tensor], outputs: Sequence[Tensor], stream: int) -> None:
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-        x, shares, chosen, gate_up, down, *scales = map(_view, inputs)
-        experts(x, shares, chosen, gate_up, down, scales, Room(*map(_view, outputs)))
+        x, shares, chosen, *weights = map(_view, inputs)
+        routing = Routing(shares, chosen, len(weights[0]), chosen.shape[1])
+        experts(x, routing, *expert_matrices(*weights), Workspace(*map(_view, outputs)))
 
 
 def _view(tensor: Tensor) -> torch.Tensor:

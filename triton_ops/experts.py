@@ -1,17 +1,18 @@
 """The `Experts` op: picks the kernels for the number of tokens."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moeforge.triton_ops.expert_weights import Matrices
-from moeforge.triton_ops.gathered_experts import gathered_experts
+from moeforge.triton_ops.gathered_experts import gathered_experts, suits_gathering
 from moeforge.triton_ops.grouped_experts import grouped_experts
+from moeforge.triton_ops.matrix import Matrix
+from moeforge.triton_ops.norm import AddNorm
+from moeforge.triton_ops.routing import Routing
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """All that the kernels write. A caller that may not allocate, as a TensorRT plugin may not, brings its own."""
 
     out: Tensor  # [N, D] float32
@@ -20,29 +21,25 @@ class Room(NamedTuple):
     groups: Tensor  # [E, N + 1] int32
 
 
-def experts(
-    x: Tensor,
-    shares: Tensor,
-    chosen: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    scales: Sequence[Tensor] = (),
-    room: Room | None = None,
-) -> Tensor:
-    """[N, D] -> the weighted sum of each token's chosen experts, which must be distinct. See `Matrices` for formats."""
-    (tokens, size), top_k = x.shape, chosen.shape[1]
-    count, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out, hidden, results, groups = room or Room(
+def expert_matrices(gate_up: Tensor, down: Tensor, *scales: Tensor) -> tuple[Matrix, Matrix]:
+    """Of the op's inputs: [E, 2F, D] and [E, D, F], and the scales of both if those are codes."""
+    if not scales:
+        return Matrix.of_floats(gate_up), Matrix.of_floats(down)
+    bits = 8 * gate_up.shape[2] // down.shape[1]
+    return Matrix.of_codes(gate_up, scales[0], bits), Matrix.of_codes(down, scales[1], bits)
+
+
+def experts(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, workspace: Workspace | None = None) -> Tensor:
+    """[N, D] -> the weighted sum of each token's chosen experts, which must be distinct."""
+    tokens, size = x.shape
+    out, hidden, results, groups = workspace or Workspace(
         x.new_empty(tokens, size, dtype=torch.float32),
-        x.new_empty(tokens, top_k, width),
-        x.new_empty(tokens, top_k, size),
-        x.new_empty(count, tokens + 1, dtype=torch.int32),
+        x.new_empty(tokens, routing.top_k, down.width),
+        x.new_empty(tokens, routing.top_k, size),
+        x.new_empty(routing.experts, tokens + 1, dtype=torch.int32),
     )
-    gate_up_scales, down_scales = scales or (None, None)
-    matrices = Matrices.of(gate_up, gate_up_scales, size), Matrices.of(down, down_scales, width)
-    # Up to here few tokens share an expert, so grouping them would save less than its two further launches cost.
-    if tokens == 1 or 2 * tokens * top_k <= count:
-        gathered_experts(x, shares, chosen, *matrices, hidden, out)
+    if suits_gathering(tokens, routing.top_k, routing.experts):
+        gathered_experts(AddNorm(x, None, None), routing, None, gate_up, down, hidden, out)
     else:
-        grouped_experts(x, shares, chosen, *matrices, hidden, results, groups, out)
+        grouped_experts(x, routing, gate_up, down, hidden, results, groups, out)
     return out

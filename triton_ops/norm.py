@@ -14,9 +14,9 @@ class AddNorm(NamedTuple):
 
     update: Tensor  # [N, D]
     residual: Tensor | None  # [N, D] float32; None at the embeddings
-    gain: Tensor  # [D]
-    multiplier: float
-    epsilon: float
+    gain: Tensor | None  # [D]; None if there is no norm
+    multiplier: float = 1.0
+    epsilon: float = 0.0
 
 
 def add_norm(terms: AddNorm, dtype: torch.dtype, unrounded: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -27,7 +27,7 @@ def add_norm(terms: AddNorm, dtype: torch.dtype, unrounded: Tensor | None = None
     launch(
         _add_norm,
         (tiles(tokens, tile),),
-        *(total, normed, unrounded, tokens, *terms, width, tile, padded(width)),
+        *(terms, total, normed, unrounded, tokens, width, tile, padded(width)),
         num_warps=4 if width <= 2048 else 8,
     )
     return total, normed
@@ -38,35 +38,32 @@ def outputs_for(terms: AddNorm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 @jit
-def sum_and_norm(
-    update: tl.tensor,
-    residual: tl.tensor,
-    gain: tl.tensor,
-    multiplier: tl.constexpr,
-    epsilon: tl.constexpr,
-    width: tl.constexpr,
-    token: tl.tensor,
-    column: tl.tensor,
+def sum_and_gain(
+    terms: AddNorm, width: tl.constexpr, token: tl.tensor, column: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Both [tokens, columns] in float32, and zero past the width."""
-    total = tl.load(update + token * width + column, column < width, other=0).to(tl.float32) * multiplier
-    if residual is not None:
-        total += tl.load(residual + token * width + column, column < width, other=0)
-    gained = total * tl.load(gain + column, column < width, other=0)
-    return total, gained * tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) / width + epsilon)
+    """The sum, and the sum times the gain. Both are [tokens, columns] in float32, and zero past the width."""
+    total = tl.load(terms.update + token * width + column, column < width, other=0).to(tl.float32) * terms.multiplier
+    if terms.residual is not None:
+        total += tl.load(terms.residual + token * width + column, column < width, other=0)
+    gained = total
+    if terms.gain is not None:
+        gained *= tl.load(terms.gain + column, column < width, other=0)
+    return total, gained
+
+
+@jit
+def inverse_rms(squares: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> tl.tensor:
+    """What the norm multiplies by, given the sum of the squares. It may be applied after a projection."""
+    return tl.rsqrt(squares / width + epsilon)
 
 
 @jit
 def _add_norm(
+    terms: AddNorm,
     totals: tl.tensor,
     norms: tl.tensor,
     unrounded: tl.tensor,
     tokens: tl.tensor,
-    update: tl.tensor,
-    residual: tl.tensor,
-    gain: tl.tensor,
-    multiplier: tl.constexpr,
-    epsilon: tl.constexpr,
     width: tl.constexpr,
     token_tile: tl.constexpr,
     tile: tl.constexpr,
@@ -75,9 +72,8 @@ def _add_norm(
     await_inputs(overlap)
     token = tl.program_id(0) * token_tile + tl.arange(0, token_tile)[:, None]
     column = tl.arange(0, tile)[None, :]
-    total, normed = sum_and_norm(
-        update, residual, gain, multiplier, epsilon, width, tl.minimum(token, tokens - 1), column
-    )
+    total, gained = sum_and_gain(terms, width, tl.minimum(token, tokens - 1), column)
+    normed = gained * inverse_rms(tl.sum(total * total, 1, keep_dims=True), width, terms.epsilon)
     at, inside = token * width + column, (token < tokens) & (column < width)
     tl.store(totals + at, total, inside)
     tl.store(norms + at, normed, inside)

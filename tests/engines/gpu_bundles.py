@@ -4,6 +4,7 @@ import pytest
 
 from moeforge.engines.rehearsal import load_rehearsal
 from moeforge.engines.unpack import stored_weights
+from moeforge.gates.rounded_weights import adopt_weights
 from moeforge.pipeline import build
 from moeforge.runtime import Engine
 from moeforge.runtime.bundle import open_bundle
@@ -30,12 +31,9 @@ def rehearsed(bundle, rows=4):
     return Engine(bundle, load_rehearsal(bundle, rows))
 
 
-def with_experts_of(bundle, model):
-    """Gives transformers' model the bundle's rounded experts, and returns how far they moved."""
-    stored, moved = stored_weights(bundle.folder), []
-    for name, parameter in model.model.named_parameters():
-        if ".experts." in name:
-            rounded = stored[name].read(slice(None)).view_as(parameter)
-            moved.append(float((rounded - parameter).norm() / parameter.norm()))
-            parameter.copy_(rounded)
-    return max(moved)
+def with_weights_of(bundle, model):
+    """Gives transformers' model the bundle's rounded matrices, and returns how far they moved."""
+    parameters = [(name.removeprefix("model."), parameter) for name, parameter in model.named_parameters()]
+    before = [parameter.clone() for _, parameter in parameters]
+    adopt_weights(parameters, stored_weights(bundle.folder))
+    return max(float((now - was).norm() / was.norm()) for (_, now), was in zip(parameters, before, strict=True))

@@ -13,7 +13,7 @@ from moeforge.runtime.caches import cache_folder
 from moeforge.runtime.device import Stripes
 from moeforge.runtime.gpu import find_gpu
 from tests.bundles import forced_logits
-from tests.engines.gpu_bundles import built, exact_model, with_experts_of
+from tests.engines.gpu_bundles import built, exact_model, with_weights_of
 from tests.tiny_models import FAMILIES, kl, random_tokens, reference_logits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(find_gpu() is None, reason="needs an NVIDIA GPU and its driver")]
@@ -55,12 +55,12 @@ def test_every_family_matches_transformers(family, way, tmp_path):
 
 @each_way
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
-def test_every_precision_matches_transformers_with_the_same_rounded_experts(precision, way, tmp_path):
+def test_every_precision_matches_transformers_with_the_same_rounded_weights(precision, way, tmp_path):
     if way == "cuda":
         precision_here("bf16")
     model = exact_model("olmoe", intermediate_size=64)
     bundle = build_here(model, tmp_path, way, precision_here(precision))
-    with_experts_of(bundle, model)
+    with_weights_of(bundle, model)
     assert_runs_like(model, bundle)
 
 

@@ -14,13 +14,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moeforge.triton_ops.attention import cached_attention
-from moeforge.triton_ops.experts import experts
+from moeforge.triton_ops.attention import attention
 from moeforge.triton_ops.launching import capability
+from moeforge.triton_ops.matrix import Matrix, dequantize
 from moeforge.triton_ops.norm import AddNorm
-from moeforge.triton_ops.projection import add_norm_project, project
-from moeforge.triton_ops.rope import rope_and_cache
-from moeforge.triton_ops.routing import top_k_route
+from moeforge.triton_ops.paged_cache import Batch, PagedCache
+from moeforge.triton_ops.projection import add_norm_project
+from moeforge.triton_ops.rope import Rope
+from moeforge.triton_ops.sampling import Draws, choose_tokens
+from moeforge.triton_ops.sparse_block import SparseBlock
 
 # Hidden size, heads, key/value heads, head size, experts, top-k, expert width.
 MODELS = {
@@ -29,7 +31,7 @@ MODELS = {
     "qwen3": (2048, 32, 4, 128, 128, 8, 768),
     "odd": (80, 3, 1, 250, 5, 3, 48),
 }
-DECODED_ROWS = 64
+DECODED_ROWS, VOCABULARY = 64, 600_000
 
 
 @dataclass
@@ -56,21 +58,30 @@ def run_layer(model, precision, tokens):
     def empty(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    terms = AddNorm(empty(tokens, size, dtype=half), empty(tokens, size), empty(size), 1.0, 1e-5)
-    _, x, qkv = add_norm_project(terms, half, empty((heads + 2 * kv_heads) * head_size, size, dtype=half))
-    cache, past = empty(rows, kv_heads, 4096, head_size, dtype=half), empty(rows, dtype=torch.int64)
-    table, gains = empty(4096, head_size // 2), (empty(heads * head_size), empty(kv_heads * head_size))
-    query = rope_and_cache(qkv, cache, cache, past, table, table, *gains, epsilon=1e-5, clip=8.0)
-    project(cached_attention(query, cache, cache, past, 0.1, 4096), empty(size, heads * head_size, dtype=half))
-    routing = top_k_route(add_norm_project(terms, half, empty(count, size))[2], top_k, renormalize=True)
+    def matrix(*shape, bits):
+        if not bits:
+            return Matrix.of_floats(empty(*shape, dtype=half))
+        codes = empty(*shape[:-1], shape[-1] * bits // 8, dtype=torch.int8)
+        return Matrix.of_codes(codes, empty(*shape[:-1], shape[-1] // (16 if size % 32 else 32), dtype=half), bits)
 
-    shapes = (2 * width, size), (size, width)
-    if bits := {"int8": 8, "int4": 4}.get(precision):
-        block = 16 if size % 32 else 32
-        codes = [empty(count, outputs, inputs * bits // 8, dtype=torch.int8) for outputs, inputs in shapes]
-        experts(x, *routing, *codes, [empty(count, outputs, inputs // block, dtype=half) for outputs, inputs in shapes])
-    else:
-        experts(x, *routing, *(empty(count, *shape, dtype=half) for shape in shapes))
+    bits = {"int8": 8, "int4": 4}.get(precision, 0)
+    dense, integers = bits and 8, empty(tokens, dtype=torch.int32)
+    head = matrix(VOCABULARY, size, bits=dense)
+    terms = AddNorm(dequantize(head, torch.float32, integers), empty(tokens, size), empty(size), 1.0, 1e-5)
+    _, _, qkv = add_norm_project(terms, half, matrix((heads + 2 * kv_heads) * head_size, size, bits=dense), None, half)
+
+    pages, table = empty(rows * 32, kv_heads, 128, head_size, dtype=half), empty(4096, head_size // 2)
+    rope = Rope(heads, table, table, empty(heads * head_size), empty(kv_heads * head_size), model == "qwen3", 1e-5, 8.0)
+    batch = Batch(integers, integers, integers, empty(rows, 32, dtype=torch.int32), 32)
+    attended = attention(qkv, rope, batch, PagedCache.of(pages, pages), 0.1, 4096, integers)
+
+    output, router = matrix(size, heads * head_size, bits=dense), Matrix.of_floats(empty(count, size))
+    experts = matrix(count, 2 * width, size, bits=bits), matrix(count, size, width, bits=bits)
+    SparseBlock(output, None, 1.0, empty(size), 1e-5, router, top_k, True, *experts)(attended, terms.residual)
+
+    last = terms._replace(update=empty(rows, size), residual=empty(rows, size))
+    _, _, logits = add_norm_project(last, half, head, None, torch.float32)
+    choose_tokens(logits, Draws(empty(rows), integers, empty(rows), empty(rows, dtype=torch.int64), integers), integers)
 
 
 def report(kernel):
@@ -88,7 +99,12 @@ def report(kernel):
 
 def main(capabilities, model, precision, *token_counts):
     run = triton.JITFunction.run  # which, as a warm-up, specialises and compiles as a launch does, and stops there
-    triton.JITFunction.run = lambda *arguments, **options: report(run(*arguments, **options | {"warmup": True}))
+
+    def compile_only(*arguments, **options):
+        assert max(options["grid"][1:], default=0) <= 65535, options["grid"]  # CUDA's limit on the later axes
+        report(run(*arguments, **options | {"warmup": True}))
+
+    triton.JITFunction.run = compile_only
     for number in map(int, capabilities.split(",")):
         triton.runtime.driver.set_active(AbsentGpu(number))
         capability.cache_clear()

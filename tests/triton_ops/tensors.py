@@ -6,7 +6,11 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
 
+from moeforge.engines.gpu_experts import packed_codes
+from moeforge.engines.quantize import quantize
+from moeforge.export.lazy_weight import LazyWeight
 from moeforge.triton_ops.launching import INTERPRETED
+from moeforge.triton_ops.matrix import Matrix
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 # The interpreter's bfloat16 is wrong, and a GPU's float32 products are rounded to TF32.
@@ -27,6 +31,20 @@ def placed(tensor):
     poison = torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
     memory = torch.full((tensor.numel() + 2 * MOAT,), poison, dtype=tensor.dtype, device=DEVICE)
     return memory[MOAT:-MOAT].view(tensor.shape).copy_(tensor)
+
+
+def stored(weights, dtype, bits=0, block=1):
+    """What the kernels are given, and the float64 weights that it stands for."""
+    if not bits:
+        return Matrix.of_floats(placed(weights.to(dtype))), weights.to(dtype).double()
+    weight = LazyWeight.of_matrices(lambda: iter(weights.view(-1, *weights.shape[-2:])), weights.shape)
+    quantized = quantize(weight, bits, block, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+    packed, codes, scales = (
+        torch.cat(list(part.pieces())).view(*weights.shape[:-1], -1)
+        for part in (packed_codes(quantized), quantized.codes, quantized.scales)
+    )
+    exact = codes.double() * scales.double().repeat_interleave(block, -1)
+    return Matrix.of_codes(placed(packed), placed(scales), bits), exact
 
 
 def assert_close(found, expected, dtype, roundings=1):

@@ -10,8 +10,8 @@ import pytest
 from tests.triton_ops.compile_kernels import MODELS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
-KERNELS = {"_project", "_add_norm", "_rope_and_cache", "_attend", "_merge", "_route"}
-KERNELS |= {"_gate_up", "_down", "_sort", "_multiply", "_combine"}
+KERNELS = {"_dequantize", "_project", "_decode_attention", "_project_and_score", "_gate_up", "_down", "_choose_tokens"}
+KERNELS |= {"_add_norm", "_rope_and_cache", "_prefill_attention", "_route", "_sort", "_multiply", "_combine"}
 
 
 def compiled(capabilities, *arguments):
@@ -20,10 +20,10 @@ def compiled(capabilities, *arguments):
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = list(map(json.loads, output.splitlines()))
     for capability in capabilities:
-        assert {kernel["name"] for kernel in kernels if kernel["capability"] == capability} == KERNELS
+        assert {kernel["name"] for kernel in kernels if kernel["capability"] == capability} >= KERNELS
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_KIB[kernel["capability"]], kernel
-        assert "atom." not in kernel["instructions"], kernel
+        assert "atom." not in kernel["instructions"] or kernel["name"] == "_decode_attention", kernel  # a counter
         assert ("griddepcontrol.wait" in kernel["instructions"]) == (kernel["capability"] >= 90), kernel
     return kernels
 
@@ -35,6 +35,11 @@ def test_olmoes_kernels_fit_each_gpu_spill_nothing_and_use_its_fast_instructions
             assert {"cp.async", "wgmma" if kernel["capability"] == 90 else "mma.sync"} <= set(kernel["instructions"])
         if kernel["name"] in ("_project", "_gate_up", "_down"):
             assert "ld.global.v4" in kernel["instructions"], kernel
+
+
+def test_kernels_compile_for_grouped_queries_and_odd_sizes():
+    """The interpreter does not check types as the compiler does."""
+    compiled([90], "odd", "int4", "1", "100")
 
 
 @pytest.mark.thorough

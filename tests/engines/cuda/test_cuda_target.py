@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from tests.bundles import forced_logits, operators
-from tests.engines.gpu_bundles import built, exact_model, rehearsed, with_experts_of
+from tests.engines.gpu_bundles import built, exact_model, rehearsed, with_weights_of
 from tests.tiny_models import random_tokens, reference_logits
 
 
@@ -39,7 +39,7 @@ def test_quantised_experts_keep_unnormalised_routing_and_the_form_that_the_cuda_
     model = exact_model("olmoe", intermediate_size=64)
     bundle = built(model, tmp_path, "cuda", precision)
 
-    assert most / 3 < with_experts_of(bundle, model) < most
+    assert most / 3 < with_weights_of(bundle, model) < most
     assert_matches(bundle, model)
     (experts, _) = kernels(bundle, "QMoE")
     assert [value and value.dtype.name for value in experts.inputs[:4]] == ["BFLOAT16", "BFLOAT16", "UINT8", "BFLOAT16"]

@@ -15,7 +15,7 @@ from moeforge.pipeline import assembling, gate, traced
 from moeforge.runtime.bundle import open_bundle
 from moeforge.runtime.ort_program import OrtProgram
 from tests.bundles import forced_logits
-from tests.engines.gpu_bundles import built, exact_model, rehearsed, with_experts_of, without_gpu
+from tests.engines.gpu_bundles import built, exact_model, rehearsed, with_weights_of, without_gpu
 from tests.tiny_models import FAMILIES, random_tokens, reference_logits, save
 
 pytest.importorskip("tensorrt_rtx")
@@ -46,7 +46,7 @@ def test_every_family_compiles_and_its_graphs_match_transformers(family, target,
 def test_quantised_graphs_match_transformers_with_the_same_rounded_experts(target, precision, least, most, tmp_path):
     model = exact_model("olmoe")
     bundle = built(model, tmp_path, target, precision)
-    assert least < with_experts_of(bundle, model) < most
+    assert least < with_weights_of(bundle, model) < most
     assert_matches(bundle, model)
 
 
