@@ -77,7 +77,7 @@ class Report:
     kl: list[float]  # at each position
     routing: list[LayerRouting]
     worst_tokens: list[WorstToken]
-    # A report from moeforge 0.1 has none of these.
+    # A report from before moeforge 0.3 has none of these.
     source_hash: str | None = None  # of the weights, config and tokenizer that the bundle was built from
     plain_kl: float | None = None  # the mean KL of the source when it is plainly rounded to the bundle's formats
     scored_hash: str | None = None  # of the tokens that were scored
