@@ -57,9 +57,9 @@ def multiply_rows(x: tl.tensor, token: tl.tensor, matrix: Matrix, rows: tl.tenso
         else:
             weights = load_weights(matrix, rows, start, tiling.tile).to(inputs.dtype)
         if tiling.transposed:
-            sums = tl.dot(weights, tl.trans(inputs), sums, input_precision="tf32x3")
+            sums = tl.dot(weights, tl.trans(inputs), sums)
         else:
-            sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="tf32x3")
+            sums = tl.dot(inputs, tl.trans(weights), sums)
     if tiling.transposed:
         sums = tl.trans(sums)
     return sums
