@@ -56,10 +56,8 @@ def multiply_rows(x: tl.tensor, token: tl.tensor, matrix: Matrix, rows: tl.tenso
             weights = load_int4_as_bfloat16(matrix, rows, start, tiling.tile)
         else:
             weights = load_weights(matrix, rows, start, tiling.tile).to(inputs.dtype)
-        if tiling.transposed:
-            sums = tl.dot(weights, tl.trans(inputs), sums)
-        else:
-            sums = tl.dot(inputs, tl.trans(weights), sums)
+        left, right = (weights, inputs) if tiling.transposed else (inputs, weights)
+        sums = tl.dot(left, tl.trans(right), sums)
     if tiling.transposed:
         sums = tl.trans(sums)
     return sums
