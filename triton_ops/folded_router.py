@@ -15,7 +15,7 @@ from moeforge.triton_ops.matrix import Matrix, dequantize
 from moeforge.triton_ops.matvec import Shape, load_tile, tile_shape
 from moeforge.triton_ops.norm import AddNorm
 from moeforge.triton_ops.projection import project_rows
-from moeforge.triton_ops.tuning import MatvecTiling, matvec_tilings, tuned
+from moeforge.triton_ops.tuning import MATVEC_TILINGS, tuned
 
 
 class FoldedRouter(NamedTuple):
@@ -38,7 +38,7 @@ def project_and_score(
 ) -> tuple[Tensor, Tensor]:
     """`residual + multiplier * (attended @ output.T + bias)`, and the router's unscaled logits of that sum."""
     total, scores = torch.empty_like(residual), residual.new_empty(len(residual), router.of_residual.outputs)
-    tiling = tuned("output", output, matvec_tilings(MatvecTiling(32768, 8)))
+    tiling = tuned("output", output, MATVEC_TILINGS)
     shape = tile_shape(output, tiling)
     attended_shape, residual_shape = (tile_shape(part, tiling)._replace(rows=1) for part in router[:2])
     launch(

@@ -15,7 +15,7 @@ from moeforge.triton_ops.matvec import Shape, by_part, load_tile, multiply_tile,
 from moeforge.triton_ops.norm import AddNorm
 from moeforge.triton_ops.projection import project_rows, store_sum_and_norm
 from moeforge.triton_ops.routing import Routing, rank_experts, store_routing
-from moeforge.triton_ops.tuning import MatvecTiling, matvec_tilings, tuned
+from moeforge.triton_ops.tuning import MATVEC_TILINGS, tuned
 
 
 class Scores(NamedTuple):
@@ -36,8 +36,8 @@ def gathered_experts(
 ) -> None:
     """With `scores`, they fill in the `routing`."""
     tokens = len(out)
-    first = tuned("gate_up", gate_up, matvec_tilings(MatvecTiling(32768, 8)))
-    second = tuned("down", down, matvec_tilings(MatvecTiling(32768, 8)))
+    first = tuned("gate_up", gate_up, MATVEC_TILINGS)
+    second = tuned("down", down, MATVEC_TILINGS)
     first_shape, second_shape = tile_shape(gate_up, first), tile_shape(down, second, routing.top_k)
     first_grid = (tiles(gate_up.outputs, first_shape.rows), tokens * routing.top_k)
     second_grid = (tiles(down.outputs, second_shape.rows), tokens)

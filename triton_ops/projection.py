@@ -17,7 +17,7 @@ from moeforge.triton_ops.matmul import matmul
 from moeforge.triton_ops.matrix import Matrix, dequantize
 from moeforge.triton_ops.matvec import Shape, Tile, load_tile, multiply_tile, tile_shape
 from moeforge.triton_ops.norm import AddNorm, add_norm, inverse_rms, outputs_for, sum_and_gain
-from moeforge.triton_ops.tuning import MatvecTiling, matvec_tilings, tuned
+from moeforge.triton_ops.tuning import MATVEC_TILINGS, tuned
 
 MOST_REREAD_BYTES = 2**25  # each token after the first reads the matrix again, from the L2 cache
 MOST_MATVEC_TOKENS = 64
@@ -71,7 +71,7 @@ def _matvec(
     terms: AddNorm, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, total: Tensor | None, normed: Tensor | None
 ) -> Tensor:
     out = terms.update.new_empty(len(terms.update), matrix.outputs, dtype=dtype)
-    tiling = tuned("project", matrix, matvec_tilings(MatvecTiling(32768, 8)))
+    tiling = tuned("project", matrix, MATVEC_TILINGS)
     shape = tile_shape(matrix, tiling)
     grid = (len(out) * tiles(matrix.outputs, shape.rows),)  # a second axis would be too short for a large vocabulary
     launch(_project, grid, terms, matrix, shape, bias, out, total, normed, len(out), num_warps=tiling.num_warps)

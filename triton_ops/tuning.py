@@ -17,6 +17,9 @@ class MatvecTiling(NamedTuple):
     num_warps: int
 
 
+MATVEC_TILINGS = (MatvecTiling(32768, 8), MatvecTiling(16384, 4), MatvecTiling(65536, 8))
+
+
 class MatmulTiling(NamedTuple):
     """Of a kernel that multiplies many tokens by a matrix, on the tensor cores."""
 
@@ -57,7 +60,3 @@ def tuned(kernel: str, matrix: Matrix, candidates: Sequence[Tiling]) -> Tiling:
     by_name = {repr(candidate): candidate for candidate in candidates}
     tuning.candidates[name] = list(by_name)
     return by_name.get(tuning.choices.get(name, ""), candidates[0])
-
-
-def matvec_tilings(first: MatvecTiling) -> list[MatvecTiling]:
-    return list(dict.fromkeys([first, MatvecTiling(16384, 4), MatvecTiling(32768, 8), MatvecTiling(65536, 8)]))
